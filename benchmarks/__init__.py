@@ -1,0 +1,1 @@
+"""Workloads, replay over HTTP, the simulator, and their reports."""

@@ -1,0 +1,240 @@
+"""The nodes of a grammar, and the JSON in which one travels from the front end to the engine.
+
+"text"                                these bytes
+["seq", a, ...], ["alt", a, ...]      one after another; any one
+["repeat", a, between, least, most]   `most` may be null
+["bag", [[a, required], ...], other, between]
+                                      each member once at most, in any order; `other` (or null) freely
+["range", low, high, integer]         a decimal number; a bound is null or [decimal text, exclusive]
+["regex", pattern], ["dfa", dump], ["scan", until, avoid, anchored]      lexemes
+["characters", least, most]           the inside of a JSON string
+["key", names]                        the inside of a JSON string that is none of `names`
+["piece", text]                       `{"root": a, "rules": {name: a}}` as JSON text, built once
+["rule", name]                        a rule of the enclosing piece
+"""
+
+import json
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from warmline.kernels.lexeme import Lexeme, from_regex, scan
+
+Grammar = str | list[Any]
+
+_PLAIN = r'[^"\\\x00-\x1f]'
+_HEX = "[0-9a-fA-F]"
+# A surrogate pair is one character, and half of one is not text.
+_UNICODE = rf"u(?:[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+_CHARACTERS = rf'(?:{_PLAIN}|\\(?:["\\/bfnrt]|{_UNICODE}))*'
+_MAX_DIGITS = 15  # what a double holds exactly, so that a client's parser sees the number that we checked
+
+
+class Node:
+    """Either takes bytes (`Literal`, `Run`) or expands into other nodes."""
+
+    start: Hashable = None  # the node's own progress when it is entered
+
+    def expand(self, progress: Any) -> Iterator[tuple["Item", ...]]:
+        """Each way to go on, as the items to match in order."""
+        raise NotImplementedError
+
+    @property
+    def item(self) -> "Item":
+        return self, self.start
+
+
+Item = tuple[Node, Any]
+
+
+@dataclass(eq=False)
+class Literal(Node):
+    text: bytes
+    start = 0
+
+
+class Progress(NamedTuple):
+    """How far a `Run` has come."""
+
+    state: int = 0
+    least: int = 0
+    most: int | None = None
+    banned: frozenset[bytes] = frozenset()
+
+
+@dataclass(eq=False)
+class Run(Node):
+    lexeme: Lexeme
+    start: Progress
+
+
+@dataclass(eq=False)
+class Choice(Node):
+    ways: list[tuple[Node, ...]]
+
+    def expand(self, progress: None) -> Iterator[tuple[Item, ...]]:
+        return (tuple(node.item for node in way) for way in self.ways)
+
+
+@dataclass(eq=False)
+class Repeat(Node):
+    body: Node
+    between: Node
+    least: int
+    most: int | None
+    start = 0
+
+    def expand(self, count: int) -> Iterator[tuple[Item, ...]]:
+        if count >= self.least:
+            yield ()
+        if self.most is None or count < self.most:
+            # Without an upper bound, counting stops once it no longer matters, so states recur.
+            after = min(count + 1, max(self.least, 1)) if self.most is None else count + 1
+            yield (*((self.between.item,) if count else ()), self.body.item, (self, after))
+
+
+@dataclass(eq=False)
+class Bag(Node):
+    """Any order costs 2^n states in a DFA. Here only the orders that a model takes are ever built."""
+
+    members: list[Node]
+    required: int  # a bit for each member
+    other: Node | None
+    between: Node
+    start = (0, "first")
+
+    def expand(self, progress: tuple[int, str]) -> Iterator[tuple[Item, ...]]:
+        seen, place = progress
+        unseen = [index for index in range(len(self.members)) if not seen >> index & 1]
+        if place != "member" and not self.required & ~seen:
+            yield ()
+        if place == "after":
+            if unseen or self.other:
+                yield self.between.item, (self, (seen, "member"))
+            return
+        for index in unseen:
+            yield self.members[index].item, (self, (seen | 1 << index, "after"))
+        if self.other:
+            yield self.other.item, (self, (seen, "after"))
+
+
+_DIGITS = {character: Literal(character.encode()) for character in "-.0123456789"}
+_NUMBER_PREFIX = re.compile(r"(-?)(?:(0|[1-9]\d*)(?:\.(\d*))?)?")
+
+
+@dataclass(eq=False)
+class Range(Node):
+    """A number within closed bounds, written without an exponent. Its progress is the text so far."""
+
+    low: Fraction | None
+    high: Fraction | None
+    integer: bool
+    start = ""
+
+    def expand(self, text: str) -> Iterator[tuple[Item, ...]]:
+        if text[-1:].isdigit() and self._meets(Fraction(text), Fraction(text)):
+            yield ()
+        for character, literal in _DIGITS.items():
+            if self._can_grow(text + character):
+                yield literal.item, (self, text + character)
+
+    def _meets(self, low: Fraction, high: Fraction) -> bool:
+        return (self.low is None or high >= self.low) and (self.high is None or low <= self.high)
+
+    def _can_grow(self, text: str) -> bool:
+        match = _NUMBER_PREFIX.fullmatch(text)
+        if not match or (self.integer and "." in text):
+            return False
+        sign, whole, decimals = match.groups()
+        if whole is None:
+            return any(self._can_grow(text + digit) for digit in "0123456789")
+        # The text stands for value <= |x| < value + width, at each scale that more digits give it.
+        if decimals is None:
+            value, width = Fraction(whole), Fraction(1)
+            scales = range(1 if whole == "0" else 20 - len(whole))
+        else:
+            value, width = Fraction(f"{whole}.{decimals}0"), Fraction(1, 10 ** len(decimals))
+            scales = range(len(decimals) <= _MAX_DIGITS)
+        for scale in scales:
+            low, high = value * 10**scale, (value + width) * 10**scale - _grain(self.integer)
+            if self._meets(-high, -low) if sign else self._meets(low, high):
+                return True
+        return False
+
+
+def _grain(integer: bool) -> Fraction:
+    return Fraction(1, 1 if integer else 10**_MAX_DIGITS)
+
+
+def _bound(bound: list[Any] | None, inward: int, integer: bool) -> Fraction | None:
+    """The nearest number inside a bound that `Range` can write."""
+    if bound is None:
+        return None
+    value, grain = Fraction(bound[0]) * inward, _grain(integer)
+    if bound[1]:
+        value += grain if integer else max(grain, abs(value) * grain)
+    return -(-value // grain) * grain * inward
+
+
+def number_range(low: list[Any] | None, high: list[Any] | None, integer: bool) -> Range:
+    return Range(_bound(low, 1, integer), _bound(high, -1, integer), integer)
+
+
+def build(grammar: Grammar, rules: dict[str, Choice] | None = None) -> Node:
+    def sub(part: Grammar) -> Node:
+        return build(part, rules)
+
+    match grammar:
+        case str(text):
+            return Literal(text.encode()) if text else Choice([()])
+        case ["seq", *parts]:
+            return Choice([tuple(map(sub, parts))])
+        case ["alt", *parts]:
+            return Choice([(sub(part),) for part in parts])
+        case ["repeat", body, between, least, most]:
+            return Repeat(sub(body), sub(between), least, most)
+        case ["bag", members, other, between]:
+            required = sum(1 << index for index, (_, needed) in enumerate(members) if needed)
+            nodes = [sub(member) for member, _ in members]
+            return Bag(nodes, required, sub(other) if other else None, sub(between))
+        case ["range", low, high, integer]:
+            return number_range(low, high, integer)
+        case ["characters", least, most]:
+            return Run(_regex(_CHARACTERS), Progress(0, least, most))
+        case ["key", names]:
+            # No escapes, with which a known name could be spelled in another way.
+            banned = frozenset(json.dumps(name, ensure_ascii=False)[1:].encode() for name in names)
+            return Run(_regex(f"{_PLAIN}*"), Progress(banned=banned))
+        case ["regex", pattern]:
+            return Run(_regex(pattern), Progress())
+        case ["dfa", dump]:
+            return Run(_load(dump), Progress())
+        case ["scan", until, avoid, anchored]:
+            return Run(_scan(until, tuple(avoid), anchored), Progress())
+        case ["piece", text]:
+            return _piece(text)
+        case ["rule", name] if rules is not None:
+            return rules[name]
+    raise ValueError(f"not a grammar: {grammar!r:.80}")
+
+
+def piece(root: Grammar, rules: dict[str, Grammar] | None = None) -> Grammar:
+    """Wrap a grammar so that an engine builds it once, and remembers the rows that it has met in it."""
+    return ["piece", json.dumps({"root": root, "rules": rules or {}}, separators=(",", ":"))]
+
+
+@lru_cache(maxsize=4096)
+def _piece(text: str) -> Node:
+    spec = json.loads(text)
+    rules = {name: Choice([]) for name in spec["rules"]}
+    for name, rule in spec["rules"].items():
+        rules[name].ways.append((build(rule, rules),))
+    return build(spec["root"], rules)
+
+
+_regex = lru_cache(maxsize=256)(from_regex)
+_scan = lru_cache(maxsize=256)(scan)
+_load = lru_cache(maxsize=256)(Lexeme.loads)

@@ -1,0 +1,156 @@
+"""A tokenizer's tokens as a lazy trie, walked through lexemes with NumPy."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmline.kernels.lexeme import DEAD, Lexeme
+
+Row = NDArray[np.int32]  # bit i of word w allows token 32 * w + i, as in vLLM's bitmask
+Tokens = list[int] | Row  # a few ids, or many as a row
+Ints = NDArray[np.int32]
+
+_FEW = 64
+_END = 256  # follows each token in the flat buffer
+
+
+class Vocabulary:
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        """`tokens[i]` is the text of token i. An empty one is never allowed by a grammar."""
+        self.tokens = tokens
+        self.words = -(-len(tokens) // 32)
+        lengths = np.array([len(token) for token in tokens], np.int32)
+        self.longest = int(lengths.max())
+        ends = np.cumsum(lengths + 1, dtype=np.int32) - 1
+        self.starts = ends - lengths
+        self.flat = np.frombuffer(b"\0".join(tokens) + b"\0", np.uint8).astype(np.int16)
+        self.flat[ends] = _END
+        ids = np.flatnonzero(lengths).astype(np.int32)
+        self.root = Suffixes(self, ids, self.starts[ids])
+
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Any, size: int, markers: Collection[str] = ()) -> Self:
+        """Read a fast Hugging Face tokenizer. Its control tokens are left out, except `markers`."""
+        import llguidance.hf  # only here, so that the kernels run with torch and Triton alone
+
+        decoder = llguidance.hf.from_tokenizer(tokenizer, slices=[])
+        known = min(size, decoder.vocab_size)
+        tokens = [decoder.decode_bytes([token]) for token in range(known)] + [b""] * (size - known)
+        for token, added in tokenizer.added_tokens_decoder.items():
+            if token < size:
+                usable = not added.special or added.content in markers
+                tokens[token] = added.content.encode() if usable else b""
+        return cls(tokens)
+
+    def pack(self, sets: Sequence[Tokens]) -> Row:
+        row = np.zeros(self.words, np.int32)
+        few: list[int] = []
+        for tokens in sets:
+            if isinstance(tokens, list):
+                few += tokens
+            else:
+                row |= tokens
+        ids = np.array(few, np.int32)
+        np.bitwise_or.at(row, ids >> 5, np.int32(1) << (ids & 31))
+        return row
+
+    def compact(self, ids: Ints) -> Tokens:
+        if len(ids) <= _FEW:
+            return list(ids.tolist())
+        bits = np.zeros(self.words * 32, bool)
+        bits[ids] = True
+        return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+@dataclass(frozen=True)
+class Passage:
+    """What becomes of some tokens in a lexeme. The others die in it."""
+
+    inside: Tokens  # these end before the lexeme does
+    beyond: "Suffixes | None"  # what is left of those that run past its end
+
+
+class Suffixes:
+    """What is left of some tokens after their first bytes: a node of the trie. Results are cached."""
+
+    def __init__(self, vocabulary: Vocabulary, ids: Ints, positions: Ints) -> None:
+        self._vocabulary, self._ids, self._positions = vocabulary, ids, positions
+        self._children: dict[int, Suffixes | None] = {}
+        self._passages: WeakKeyDictionary[Lexeme, dict[object, Passage]] = WeakKeyDictionary()
+
+    @cached_property
+    def _next_bytes(self) -> NDArray[np.int16]:
+        return self._vocabulary.flat[self._positions]
+
+    @cached_property
+    def first_bytes(self) -> frozenset[int]:
+        return frozenset(self._next_bytes.tolist())
+
+    @cached_property
+    def ended(self) -> list[int]:
+        return list(self._ids[self._next_bytes == _END].tolist())
+
+    def child(self, byte: int) -> "Suffixes | None":
+        if byte not in self.first_bytes:
+            return None
+        if byte not in self._children:
+            chosen = self._next_bytes == byte
+            self._children[byte] = Suffixes(self._vocabulary, self._ids[chosen], self._positions[chosen] + 1)
+        return self._children[byte]
+
+    def _starting_with(self, text: bytes) -> Ints | None:
+        node: Suffixes | None = self
+        for byte in text:
+            if node is None:
+                break
+            node = node.child(byte)
+        return node._ids if node else None
+
+    def through(
+        self,
+        lexeme: Lexeme,
+        state: int,
+        least: int = 0,
+        most: int | None = None,
+        banned: Collection[bytes] = (),
+    ) -> Passage:
+        """Walk all tokens from `state` at once. A lexeme takes every byte that it can.
+
+        It must take between `least` and `most` more characters, where a character starts in each
+        final state. Tokens that start with one of `banned` are left out.
+        """
+        excluded = {text: ids for text in banned if (ids := self._starting_with(text)) is not None}
+        key = (state, least, most, *sorted(excluded))
+        known = self._passages.setdefault(lexeme, {})
+        if key not in known:
+            known[key] = self._walk(lexeme, state, least, most, excluded)
+        return known[key]
+
+    def _walk(
+        self, lexeme: Lexeme, state: int, least: int, most: int | None, excluded: Mapping[bytes, Ints]
+    ) -> Passage:
+        edges = np.column_stack([lexeme.edges, np.full(len(lexeme.edges), DEAD, np.int16)])
+        states = np.full(len(self._ids), state, np.int16)
+        positions, characters = self._positions.copy(), np.zeros(len(self._ids), np.int32)
+        moving = np.flatnonzero(edges[state, self._next_bytes] != DEAD)
+        while len(moving):
+            before = states[moving]
+            characters[moving] += lexeme.final[before]
+            states[moving] = after = edges[before, self._vocabulary.flat[positions[moving]]]
+            positions[moving] += 1
+            moving = moving[edges[after, self._vocabulary.flat[positions[moving]]] != DEAD]
+
+        alive = characters <= (self._vocabulary.longest if most is None else most)
+        for ids in excluded.values():
+            alive &= ~np.isin(self._ids, ids)
+        ended = self._vocabulary.flat[positions] == _END
+        leaving = alive & ~ended & lexeme.final[states] & (characters >= least)
+        return Passage(
+            self._vocabulary.compact(self._ids[alive & ended]),
+            Suffixes(self._vocabulary, self._ids[leaving], positions[leaving]) if leaving.any() else None,
+        )

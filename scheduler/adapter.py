@@ -1,0 +1,219 @@
+"""vLLM's scheduler with our policy in it. Methods with an underscore in vLLM are private there."""
+
+import copy
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import RequestStatus
+
+from warmline.scheduler.cache import Cache
+from warmline.scheduler.gauges import Gauges
+from warmline.scheduler.hints import Hints
+from warmline.scheduler.lineup import Lane, Ticket
+from warmline.scheduler.masks import Masks
+from warmline.scheduler.policy import Policy
+from warmline.scheduler.queue import LineupQueue
+from warmline.scheduler.settings import Settings
+
+_TIMED_PREFILL = 256  # tokens in a step from which its time says how fast prefill is
+
+
+class WarmlineScheduler(Scheduler):
+    """Give this class to `--scheduler-cls`: it becomes `AsyncWarmlineScheduler` where vLLM would be async."""
+
+    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "WarmlineScheduler":
+        is_async = cls is WarmlineScheduler and vllm_config.scheduler_config.async_scheduling
+        return object.__new__(AsyncWarmlineScheduler if is_async else cls)
+
+    def __init__(
+        self,
+        vllm_config: Any,
+        *args: Any,
+        settings: Settings | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(vllm_config, *args, **kwargs)
+        self._settings, self._clock = settings or Settings.from_environment(), clock
+        self._cache = Cache(self.kv_cache_manager)
+        self.admission = Policy(self._cache, self.block_size, self._settings)
+        self._tickets: dict[str, Ticket] = {}
+        self._hints: dict[str, Hints] = {}
+        self._unmarked: dict[str, list[tuple[int, float]]] = {}  # breakpoints that are not computed yet
+        self._warm_running: set[str] = set()
+        self._masks: Masks | None = None
+        self._gauges = Gauges(self._settings.gauges) if self._settings.gauges else None
+        self._last_output = self._now = clock()
+        self._chunk_limit = self.scheduler_config.long_prefill_token_threshold
+        self._shielding = False  # warm turns are running or waiting
+
+        self.waiting = LineupQueue(self.admission.lineup, self._tickets)
+        self.kv_cache_manager: Any = _GatedManager(self.kv_cache_manager, self._may_start, self._may_retry)
+        self.scheduler_config: Any = copy.copy(self.scheduler_config)  # we set its chunk limit step by step
+
+    def add_request(self, request: Any) -> None:
+        if request.request_id not in self.requests:
+            hints, now = Hints.of(request), self._clock()
+            priority = request.priority if self.scheduler_config.policy == "priority" else 0
+            ticket = Ticket(request, hints.tenant, request.num_tokens, priority, Lane.COLD, now)
+            self._tickets[request.request_id], self._hints[request.request_id] = ticket, hints
+            limit = request.num_tokens - 1 if hints.continues or hints.breakpoints else 0
+            self.admission.arrive(ticket, hints, self._cache.prefix(request, limit), now)
+            if hints.breakpoints:
+                marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in hints.breakpoints]
+                self._unmarked[request.request_id] = sorted(marks)
+            if hints.grammar:
+                self._masks = self._masks or Masks(
+                    self.structured_output_manager, self.vllm_config, hints.markers
+                )
+                if not hints.finite:
+                    self._masks.attach(request, hints)
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self._now = self.waiting.now = self._clock()
+        self.admission.leases.expire(self._now)
+        self._shielding = bool(self._warm_running or self.admission.lineup.lanes[Lane.WARM])
+        chunk = min(self._settings.cold_chunk, self.max_num_scheduled_tokens // 2)
+        shielded = self._shielding and self.scheduler_config.enable_chunked_prefill
+        self.scheduler_config.long_prefill_token_threshold = (
+            min(self._chunk_limit or chunk, chunk) if shielded else self._chunk_limit
+        )
+        output = super().schedule(*args, **kwargs)
+        output.warmline_began = self._now
+        return output
+
+    def _may_start(self, request: Any, cached_tokens: int, cached: Any) -> bool:
+        ticket, hints = self._tickets[request.request_id], self._hints[request.request_id]
+        # Chunked prefills side by side would compute a shared prefix twice, and stall warm turns again.
+        if (
+            ticket.lane >= Lane.MARKED
+            and self._shielding
+            and any(map(self._is_long_prefill, self._inflight_prefills))
+        ):
+            return False
+        if not (self.admission.leases or hints.may_return):
+            return True
+        blocks = self._cache.blocks_to_start(request, cached_tokens, cached)
+        return self.admission.make_room(ticket, hints, blocks, not self.running, self._now)
+
+    def _is_long_prefill(self, request: Any) -> bool:
+        return request.status == RequestStatus.RUNNING and request.request_id not in self._warm_running
+
+    def _may_retry(self, request: Any) -> bool:
+        """After a failed allocation: frees a block more, if this request has a right to it."""
+        if request.status != RequestStatus.RUNNING and self.running:
+            return False
+        return self.admission.grow(self._cache.free() + 1, self._now)
+
+    def _get_local_prefix_cache_hit(self, request: Any) -> tuple[Any, int, int, bool]:
+        """Sliding-window and hybrid models keep their state only at a boundary; make the breakpoint one."""
+        blocks, tokens, boundary, diverged = super()._get_local_prefix_cache_hit(request)
+        return blocks, tokens, self._next_breakpoint(request, tokens) or boundary, diverged
+
+    def _next_breakpoint(self, request: Any, computed: int) -> int:
+        offsets = (
+            tokens // self.block_size * self.block_size
+            for tokens, _ in self._unmarked.get(request.request_id, ())
+        )
+        return next((offset for offset in offsets if offset > computed), 0)
+
+    def _update_after_schedule(self, scheduler_output: Any) -> None:
+        super()._update_after_schedule(scheduler_output)
+        started = [new.req_id for new in scheduler_output.scheduled_new_reqs]
+        for request_id in (*started, *scheduler_output.scheduled_cached_reqs.resumed_req_ids):
+            ticket = self._tickets[request_id]
+            self.admission.admitted(ticket, self._hints[request_id], self._now)
+            if ticket.lane == Lane.WARM:
+                self._warm_running.add(request_id)
+        for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
+            request = self.requests[request_id]
+            request.shared_prefix_boundary = self._next_breakpoint(request, request.num_computed_tokens)
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        now = self._clock()
+        prefilled = scheduler_output.total_num_scheduled_tokens - len(scheduler_output.num_scheduled_tokens)
+        if prefilled >= _TIMED_PREFILL:
+            self.admission.returns.prefilled(
+                prefilled, now - max(scheduler_output.warmline_began, self._last_output)
+            )
+        self._last_output = now
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
+            self._mark(self.requests[request_id])
+        if self._gauges:
+            self._gauges.write(self.admission.figures())
+        return outputs
+
+    def _mark(self, request: Any) -> None:
+        """Lease each breakpoint as soon as it is computed: a sliding window frees blocks as it moves on."""
+        pending = self._unmarked.pop(request.request_id, [])
+        while pending and pending[0][0] <= _computed(request):
+            tokens, ttl = pending.pop(0)
+            if (prefix := self._cache.prefix(request, tokens)).blocks:
+                tenant = self._hints[request.request_id].tenant
+                self.admission.mark(prefix.blocks[-1], tenant, prefix, ttl, self._clock())
+        if pending:
+            self._unmarked[request.request_id] = pending
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        hints = self._hints[request.request_id]
+        # A stop string is found in the front end, and arrives here as an abort.
+        abandoned = request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR) and not (
+            request.num_output_tokens and request.sampling_params.stop
+        )
+        if not abandoned:
+            self._mark(request)
+            if hints.may_return:
+                prefix = self._cache.prefix(request, _computed(request))
+                self.admission.finished(hints, prefix, self._called_tool(request, hints), self._clock())
+        self.admission.leases.release(self._tickets.pop(request.request_id))
+        del self._hints[request.request_id]
+        self._unmarked.pop(request.request_id, None)
+        self._warm_running.discard(request.request_id)
+        return super()._free_request(request, *args, **kwargs)
+
+    def _called_tool(self, request: Any, hints: Hints) -> str:
+        if self._masks and hints.call_pattern:
+            return self._masks.called_tool(request, hints.call_pattern)
+        return "unknown"  # calls in a format that we can't read are taken to be the rule
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        self.admission.leases.clear()
+        return bool(super().reset_prefix_cache(*args, **kwargs))
+
+
+class AsyncWarmlineScheduler(WarmlineScheduler, AsyncScheduler):
+    pass
+
+
+def _computed(request: Any) -> int:
+    return int(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1))
+
+
+class _GatedManager:
+    """vLLM's cache manager, with the policy asked before a request starts and when an allocation fails."""
+
+    def __init__(
+        self, manager: Any, may_start: Callable[[Any, int, Any], bool], may_retry: Callable[[Any], bool]
+    ) -> None:
+        self._manager, self._may_start, self._may_retry = manager, may_start, may_retry
+        self._allocate = manager.allocate_slots
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._manager, name)
+        if callable(value):
+            setattr(self, name, value)  # some are called for every request at every step
+        return value
+
+    def allocate_slots(self, request: Any, tokens: int, **options: Any) -> Any:
+        if "new_computed_blocks" in options:  # only given for a waiting request
+            cached = options["num_new_computed_tokens"], options["new_computed_blocks"]
+            if not self._may_start(request, *cached):
+                return None
+        while (blocks := self._allocate(request, tokens, **options)) is None and self._may_retry(request):
+            pass
+        return blocks

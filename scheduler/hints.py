@@ -1,0 +1,38 @@
+"""What the front end tells the engine about a request. It travels in vLLM's `kv_hints`, which no client can set."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmline.kernels.grammar import Grammar
+
+ACTION = "warmline"
+DEVICE_ARGUMENT = "warmline"  # in `extra_args`, which is all that a logits processor sees of a request
+
+
+@dataclass(frozen=True)
+class Hints:
+    tenant: str = ""
+    conversation: str = ""
+
+    lease: str = ""  # names the lease that this turn may leave
+    may_return: bool = False  # it has tools, or is a later turn; else it is a one-off prompt
+    continues: str = ""  # the lease of the turn before
+    history_tokens: int = 0  # in the prompt of that turn
+    rival: str = ""  # the lease of a line that this turn may be replacing
+    supersedes: str = ""  # the lease of a line that is now known to be dead
+    breakpoints: list[tuple[int, float]] = field(default_factory=list)  # tokens, and seconds to keep them
+    call_pattern: str = ""  # finds the called tool's name in the output
+
+    grammar: Grammar | None = None
+    prefill: str = ""  # text of the grammar that the prompt already holds
+    markers: list[str] = field(default_factory=list)  # control tokens that the grammar may use
+    covers_thinking: bool = False  # else the grammar starts when vLLM sees the reasoning end
+    finite: bool = False  # the logits processor enforces the grammar, not the scheduler
+
+    @classmethod
+    def of(cls, request: Any) -> "Hints":
+        actions = request.kv_hints.actions if request.kv_hints else ()
+        return next((cls(**action.payload) for action in actions if action.action_type == ACTION), _NONE)
+
+
+_NONE = Hints()

@@ -1,0 +1,73 @@
+"""Puts our grammars on vLLM's path for structured output."""
+
+import re
+from concurrent.futures import wait
+from typing import Any
+
+import torch
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.request import RequestStatus
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+from vllm.v1.structured_output.request import StructuredOutputRequest
+
+from warmline.kernels.guide import Guide, Guides
+from warmline.kernels.vocabulary import Vocabulary
+from warmline.scheduler.hints import Hints
+
+_BRIEF_S = 0.005  # a known grammar is ready within this, and then needn't sit out a step
+
+
+class GuideGrammar(StructuredOutputGrammar):
+    def __init__(self, guide: Guide) -> None:
+        self._guide = guide
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        return self._guide.accept(tokens)
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        return tokens[: len(self._guide.follow(tokens))]
+
+    def rollback(self, num_tokens: int) -> None:
+        self._guide.rollback(num_tokens)
+
+    def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
+        self._guide.fill(bitmask.numpy()[batch_index])
+
+    def is_terminated(self) -> bool:
+        return False  # vLLM would lift the mask
+
+    def reset(self) -> None:
+        self._guide.reset()
+
+
+class Masks:
+    def __init__(self, manager: Any, vllm_config: Any, markers: list[str]) -> None:
+        """`manager` is vLLM's `StructuredOutputManager`."""
+        self._manager = manager
+        self._vocabulary = Vocabulary.from_tokenizer(
+            manager.tokenizer, vllm_config.model_config.get_vocab_size(), markers
+        )
+        self._guides = Guides(self._vocabulary)
+        # Private: vLLM asks a backend for this tensor, and ours must not take the engine's one backend slot.
+        rows = vllm_config.scheduler_config.max_num_seqs * (1 + vllm_config.num_speculative_tokens)
+        manager._grammar_bitmask = torch.full((rows, self._vocabulary.words), -1, dtype=torch.int32)
+
+    def attach(self, request: Any, hints: Hints) -> None:
+        """Builds the grammar on vLLM's compile threads. A failure ends that request with an error."""
+
+        def build() -> GuideGrammar:
+            stops = request.sampling_params.all_stop_token_ids
+            return GuideGrammar(self._guides.start(hints.grammar or "", stops, hints.prefill))
+
+        future = self._manager.executor.submit(build)
+        wait([future], _BRIEF_S)
+        structured = StructuredOutputRequest(StructuredOutputsParams(grammar="warmline"))
+        structured.grammar = future
+        structured.reasoning_ended = hints.covers_thinking or None
+        request.structured_output_request = structured
+        request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+
+    def called_tool(self, request: Any, pattern: str) -> str:
+        tokens = self._vocabulary.tokens
+        match = re.search(pattern.encode(), b"".join(tokens[token] for token in request.output_token_ids))
+        return match[1].decode(errors="replace") if match else ""

@@ -1,0 +1,111 @@
+"""Admission by conversation.
+
+A warm turn goes ahead and may take room from conversations that are pausing. A cold one gets only
+room that no conversation is about to come back for, so the ones that are in stay in.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from warmline.scheduler.hints import Hints
+from warmline.scheduler.leases import TURN_SECONDS, Lease, Leases, Pool, Rank
+from warmline.scheduler.lineup import Lane, Lineup, Ticket
+from warmline.scheduler.returns import Returns
+from warmline.scheduler.settings import Settings
+
+_WARM_SHARE = 2 / 3  # of the turn before, still cached
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The cached beginning of a request."""
+
+    tokens: int
+    blocks: list[int]
+
+
+class Policy:
+    def __init__(self, pool: Pool, block_tokens: int, settings: Settings) -> None:
+        self._pool, self._block_tokens, self._settings = pool, block_tokens, settings
+        self.leases = Leases(pool, settings.breakpoint_share)
+        self.lineup = Lineup(settings.max_wait_s)
+        self.returns = Returns(TURN_SECONDS)
+        self._admitted = self._overdue = 0
+        self._waited = 0.0
+
+    def arrive(self, ticket: Ticket, hints: Hints, cached: Prefix, now: float) -> None:
+        """Sets the ticket's lane. The caller adds it to the lineup."""
+        self.returns.resumed(hints.continues, now)
+        self.leases.release(hints.supersedes)
+        self.leases.doubt(hints.rival)
+        if hints.continues and cached.tokens >= _WARM_SHARE * min(hints.history_tokens, ticket.tokens):
+            ticket.lane = Lane.WARM
+            self.leases.grant(ticket, Lease(ticket.tenant, cached.blocks, Rank.CLAIMED, math.inf))
+            self.leases.release(hints.continues)
+        elif (
+            2 * min(cached.tokens, max((tokens for tokens, _ in hints.breakpoints), default=0))
+            >= ticket.tokens
+        ):
+            ticket.lane = Lane.MARKED
+
+    def make_room(self, ticket: Ticket, hints: Hints, blocks: int, idle: bool, now: float) -> bool:
+        """Whether a waiting request that needs `blocks` free ones may start. Gives up leases to that end."""
+        if idle:  # an engine with nothing to run holds nobody
+            self.leases.reclaim(blocks, Rank.CLAIMED, now)
+            return True
+        if blocks > self._pool.size:  # vLLM's way to put a request off for a step; no lease is to blame
+            return False
+        if ticket.lane == Lane.RESUMING or self.lineup.is_overdue(ticket, now):
+            return self.leases.reclaim(blocks, Rank.CLAIMED, now)
+        if ticket.lane == Lane.WARM:
+            return self.leases.reclaim(blocks, Rank.DUE, now)
+        if hints.continues:
+            reach = Rank.MARKED
+        elif hints.may_return or self.leases.blocks > self._settings.breakpoint_share * self._pool.size:
+            reach = Rank.LATE
+        else:
+            reach = Rank.EXCESS
+        headroom = int(self._settings.headroom * self._pool.size) if self.leases or hints.may_return else 0
+        return self.leases.reclaim(blocks + headroom, reach, now)
+
+    def grow(self, blocks: int, now: float) -> bool:
+        """Running work wins over every lease."""
+        return self.leases.reclaim(blocks, Rank.CLAIMED, now)
+
+    def admitted(self, ticket: Ticket, hints: Hints, now: float) -> None:
+        self.leases.release(ticket)
+        self.leases.release(hints.continues)
+        if ticket.lane != Lane.RESUMING:
+            self.lineup.served(ticket)
+            self._admitted += 1
+            self._overdue += self.lineup.is_overdue(ticket, now)
+            self._waited += now - ticket.arrived
+
+    def mark(self, key: Hashable, tenant: str, prefix: Prefix, ttl_s: float, now: float) -> None:
+        """`key` stands for the prefix, so marking it again renews one lease."""
+        known = self.leases.get(key)
+        expires = max(now + ttl_s, known.expires if known else now)
+        self.leases.grant(key, Lease(tenant, prefix.blocks, Rank.MARKED, expires))
+
+    def finished(self, hints: Hints, prefix: Prefix, tool: str, now: float) -> None:
+        """`tool` is the one that the reply called, or empty."""
+        self.returns.paused(hints.lease, hints.tenant, tool, now)
+        hold = self.returns.hold_s(hints.tenant, tool, self._pool.size * self._block_tokens)
+        rank = Rank.LATE if tool else Rank.IDLE
+        self.leases.grant(
+            hints.lease, Lease(hints.tenant, prefix.blocks, rank, now + TURN_SECONDS, now + hold)
+        )
+
+    def figures(self) -> dict[str, float]:
+        warm = self.lineup.lanes[Lane.WARM]
+        return {
+            "leases": len(self.leases),
+            "leased_blocks": self.leases.blocks,
+            "lease_blocks_given_up_total": self.leases.given_up,
+            "waiting_warm": warm,
+            "waiting_cold": len(self.lineup) - warm,
+            "admitted_total": self._admitted,
+            "admitted_overdue_total": self._overdue,
+            "wait_seconds_total": self._waited,
+        }

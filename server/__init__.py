@@ -1,0 +1,1 @@
+"""The front end: protocols, planner, masks, and the way into vLLM."""

@@ -1,0 +1,1 @@
+"""The three protocols, to and from `Turn`."""

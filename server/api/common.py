@@ -1,0 +1,198 @@
+"""What the three protocols share."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Protocol, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
+
+from warmline.server.config import Options, describe
+from warmline.server.planner.notes import tools_note
+from warmline.server.reply import Event
+from warmline.server.turn import Breakpoint, Json, Message, Refusal, Tool, TooLong, Turn
+
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 1024
+MAX_SCHEMA_BYTES = 1 << 20
+MAX_BREAKPOINTS = 4
+
+SECONDS = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "24h": 86400, "in_memory": 300}
+# vLLM's own request fields that it takes in all three protocols.
+PASSED_ON = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "ignore_eos", "min_tokens", "logit_bias", "stop", "priority", "cache_salt"),
+    *("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "structured_outputs", "watermarking"),
+)
+
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header[^\n]*\n?")  # Claude Code's; new in every request
+_TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>\[\]]{1,256}')
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Exchange(Protocol):
+    """One request in one protocol. Making it raises `Refusal` if the request is malformed."""
+
+    id: str
+    turn: Turn
+    options: Options
+
+    def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]: ...
+
+    async def whole(self, events: AsyncIterator[Event]) -> Json: ...
+
+    def stream_error(self, refusal: Refusal) -> str: ...
+
+
+class Shape(BaseModel):
+    """Part of a request. Clients send many fields that mean nothing here, so unknown ones are let be."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def _as_parts(value: Any) -> Any:
+    if isinstance(value, list):
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in value]
+    return [] if value is None else _as_parts([value]) if isinstance(value, str) else value
+
+
+TextOrParts = BeforeValidator(_as_parts)
+OrEmpty = BeforeValidator(lambda value: [] if value is None else value)
+
+
+class CacheControl(Shape):
+    type: Literal["ephemeral"] = "ephemeral"
+    ttl: Literal["5m", "1h"] = "5m"
+
+
+class CacheBreakpoint(Shape):
+    ttl: Literal["30m", "12h"] | None = None
+
+
+class Markable(Shape):
+    """Gateways pass Anthropic's mark through OpenAI's protocols, so both are honoured everywhere."""
+
+    cache_control: CacheControl | None = None
+    prompt_cache_breakpoint: CacheBreakpoint | None = None
+
+    def marks(self, index: int, default_ttl: str = "30m") -> list[Breakpoint]:
+        if self.prompt_cache_breakpoint:
+            return [Breakpoint(index, SECONDS[self.prompt_cache_breakpoint.ttl or default_ttl])]
+        return [Breakpoint(index, SECONDS[self.cache_control.ttl])] if self.cache_control else []
+
+
+class Request(Markable):
+    model: str | None = None
+    stream: bool | None = False
+    chat_template_kwargs: Json | None = None
+    warmline: Annotated[Options, BeforeValidator(lambda value: {} if value is None else value)] = Options()
+
+    def template_options(self, effort: str | None) -> Json:
+        """As vLLM derives them."""
+        derived = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return {
+            key: value
+            for key, value in (derived | (self.chat_template_kwargs or {})).items()
+            if value is not None
+        }
+
+
+class CacheOptions(Shape):
+    mode: Literal["implicit", "explicit"] = "implicit"
+    ttl: Literal["30m", "12h"] = "30m"
+    prewarm: bool = False
+    comparison_response_id: str | None = None
+
+
+class OpenAIRequest(Request):
+    parallel_tool_calls: bool | None = True
+    prompt_cache_key: str | None = Field(default=None, max_length=1024)
+    prompt_cache_options: CacheOptions | None = None
+    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+
+    @property
+    def cache(self) -> CacheOptions:
+        return self.prompt_cache_options or CacheOptions()
+
+    def breakpoints(self, explicit: Sequence[Breakpoint], last: int) -> tuple[Breakpoint, ...]:
+        """The latest four count. Asking for caching at all puts an implicit one at the end."""
+        implicit = self.marks(last)
+        if self.prompt_cache_retention:
+            implicit = [Breakpoint(last, SECONDS[self.prompt_cache_retention])]
+        elif self.prompt_cache_options:
+            implicit = [Breakpoint(last, SECONDS[self.cache.ttl])]
+        return tuple([*explicit, *(implicit if self.cache.mode == "implicit" else ())][-MAX_BREAKPOINTS:])
+
+
+def read(shape: type[M], value: Any, place: str = "") -> M:
+    try:
+        return shape.model_validate(value)
+    except ValidationError as error:
+        problem = describe(error, place)
+        raise Refusal(problem, problem.partition(": ")[0]) from None
+
+
+def conversation_id(headers: Mapping[str, str], cache_key: str | None = None) -> str:
+    """The most particular id wins: sub-agents share a session."""
+    if session := headers.get("x-claude-code-session-id"):
+        return "/".join(filter(None, [session, headers.get("x-claude-code-agent-id")]))
+    given = (headers.get("thread-id"), cache_key, headers.get("x-session-id"), headers.get("session-id"))
+    return next(filter(None, given), "")
+
+
+def instructions(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
+
+
+def arguments(value: str | Json | None) -> Json:
+    """Templates need an object. As in vLLM, a call in the history that has none gets an empty one."""
+    try:
+        parsed = from_json(value) if isinstance(value, str) else value
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def definitions(tools: Sequence[Tool], where: str) -> Message:
+    """Tools that arrive in mid-history are defined in that place, so the head stays as it was."""
+    return Message("system", (tools_note(tools),), where=where)
+
+
+def check_tools(tools: Sequence[Tool]) -> tuple[Tool, ...]:
+    if len(tools) > MAX_TOOLS:
+        raise Refusal(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise Refusal(f"two tools are named {name!r}", "tools")
+        if not _TOOL_NAME.fullmatch(name):
+            problem = "must be 1 to 256 characters, with no quotes, brackets or control characters"
+            raise Refusal(f"the tool name {name[:80]!r} {problem}", "tools")
+    for tool in tools:
+        if len(json.dumps(tool.parameters)) > MAX_SCHEMA_BYTES:
+            raise Refusal(f"the schema of tool {tool.name!r} is over {MAX_SCHEMA_BYTES} bytes", "tools")
+    return tuple(tools)
+
+
+def passed_on(body: Json) -> Json:
+    return {key: body[key] for key in PASSED_ON if body.get(key) is not None}
+
+
+def sse(data: Json, named: bool = True) -> str:
+    name = f"event: {data['type']}\n" if named else ""
+    # ASCII, since some clients also split lines at U+2028 and its like.
+    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+def openai_error(refusal: Refusal) -> Json:
+    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+    error = {"message": str(refusal), "type": kind, "param": refusal.param, "code": None}
+    if isinstance(refusal, TooLong):
+        error["code"] = "context_length_exceeded"
+        error["message"] = (
+            f"This model's maximum context length is {refusal.limit} tokens. However, your messages "
+            f"resulted in {refusal.tokens} tokens. Please reduce the length of the messages."
+        )
+    return {"error": error}

@@ -1,0 +1,140 @@
+"""Anthropic's Messages API: the reply."""
+
+import json
+from collections.abc import AsyncIterator, Iterator, Mapping
+from secrets import token_hex
+
+from warmline.server.api.common import read, sse
+from warmline.server.api.messages_in import CountRequest, MessagesRequest, to_turn
+from warmline.server.reply import Delta, Diagnosis, End, Event, Start, Usage
+from warmline.server.turn import Json, Refusal
+
+_ERRORS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+_SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+
+
+class Messages:
+    shape: type[CountRequest] = MessagesRequest
+
+    def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
+        request = read(self.shape, body)
+        self.id = f"msg_{token_hex(12)}"
+        self.options = request.warmline
+        self.turn = to_turn(request, body, headers)
+        self._blocks: list[Json] = []
+        self._open: list[str] | None = None  # the pieces of the last block, while it is being written
+        self._message: Json = {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.turn.model,
+        }
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        kind = _ERRORS.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+    async def whole(self, events: AsyncIterator[Event]) -> Json:
+        async for event in events:
+            list(self._write(event))
+        return self._message
+
+    async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
+        async for event in events:
+            if text := "".join(map(sse, self._write(event))):
+                yield text
+
+    def stream_error(self, refusal: Refusal) -> str:
+        return sse(self.error(refusal))
+
+    def _write(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Start():
+                self._message |= {
+                    "content": [],
+                    "stop_reason": None,
+                    "stop_sequence": None,
+                    "usage": _usage(event.usage),
+                }
+                if event.diagnosis:
+                    self._message["diagnostics"] = {"cache_miss_reason": _miss_reason(event.diagnosis)}
+                yield {"type": "message_start", "message": self._message}
+            case Delta():
+                yield from self._append("thinking", event.reasoning)
+                yield from self._append("text", event.text)
+            case End():
+                yield from self._close()
+                yield from self._end(event)
+
+    def _append(self, kind: str, text: str) -> Iterator[Json]:
+        if not text:
+            return
+        if self._open is None or self._blocks[-1]["type"] != kind:
+            yield from self._close()
+            yield self._begin({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
+            self._open = []
+        self._open.append(text)
+        yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+
+    def _begin(self, block: Json) -> Json:
+        self._blocks.append(dict(block))
+        return self._event("start", content_block=block)
+
+    def _close(self) -> Iterator[Json]:
+        if self._open is not None:
+            block = self._blocks[-1]
+            block[block["type"]], self._open = "".join(self._open), None
+            if block["type"] == "thinking":
+                block["signature"] = _SIGNATURE
+                yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+            yield self._event("stop")
+
+    def _event(self, step: str, **fields: Json) -> Json:
+        return {"type": f"content_block_{step}", "index": len(self._blocks) - 1, **fields}
+
+    def _end(self, end: End) -> Iterator[Json]:
+        ending = end.endings[0]
+        for call in ending.message.calls:
+            yield self._begin({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+            self._blocks[-1]["input"] = call.arguments
+            yield self._event(
+                "delta", delta={"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
+            )
+            yield self._event("stop")
+        sequence = ending.stop if isinstance(ending.stop, str) and ending.reason == "stop" else None
+        reason = _STOP_REASONS.get(ending.reason, "stop_sequence" if sequence else "end_turn")
+        stop = {"stop_reason": reason, "stop_sequence": sequence}
+        report = {"warmline": end.report.json()} if end.report else {}
+        self._message = self._message | stop | {"content": self._blocks, "usage": _usage(end.usage)} | report
+        yield {"type": "message_delta", "delta": stop, "usage": _usage(end.usage)}
+        yield {"type": "message_stop", **report}
+
+
+class Count(Messages):
+    shape = CountRequest
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt - usage.cached - usage.written,
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": usage.written,
+        "output_tokens": usage.output,
+    }
+
+
+def _miss_reason(diagnosis: Diagnosis) -> Json | None:
+    if diagnosis.miss:
+        cause = diagnosis.miss.cause
+        kind = cause if cause in ("system_changed", "tools_changed") else "messages_changed"
+        return {"type": kind, "cache_missed_input_tokens": diagnosis.miss.tokens}
+    if diagnosis.result == "hit":
+        return None
+    return {"type": "previous_message_not_found" if diagnosis.result == "not_found" else "unavailable"}

@@ -1,0 +1,276 @@
+"""Reads a request of Anthropic's Messages API."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from warmline.server.api import common
+from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts
+from warmline.server.turn import Breakpoint, Call, Change, Choice, Json, Message, Mode, Refusal, Tool, Turn
+
+_MODES: dict[str, Mode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+
+
+class AnthropicTool(Markable):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+    def tool(self, deferred: bool = False) -> Tool:
+        schema = self.input_schema or {}
+        return Tool(
+            self.name,
+            self.description,
+            schema | {"type": schema.get("type", "object")},
+            self.strict,
+            deferred,
+        )
+
+
+class ToolChange(Shape):
+    type: str
+    name: str | None = None
+    definition: AnthropicTool | None = None
+
+
+class Source(Shape):
+    type: str
+    media_type: str = "image/jpeg"
+    data: str = ""
+    url: str = ""
+    content: "Annotated[list[Block], TextOrParts]" = Field(default_factory=list)
+
+
+class Block(Markable):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str = ""
+    name: str = ""
+    input: Json | None = None
+    tool_use_id: str = ""
+    tool_name: str = ""
+    is_error: bool | None = None
+    content: "Annotated[list[Block] | Json, TextOrParts]" = Field(default_factory=list)
+    source: Source | str | None = None
+    tool: ToolChange | None = None
+
+    @property
+    def blocks(self) -> "list[Block]":
+        return self.content if isinstance(self.content, list) else []
+
+
+class AnthropicMessage(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], TextOrParts]
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = False
+
+
+class Thinking(Shape):
+    type: str
+    budget_tokens: int | None = None
+
+
+class OutputFormat(Shape):
+    json_schema: Json = Field(alias="schema")
+
+
+class OutputConfig(Shape):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class Diagnostics(Shape):
+    previous_message_id: str | None = None
+
+
+class CountRequest(common.Request):
+    messages: list[AnthropicMessage] = Field(min_length=1, max_length=common.MAX_MESSAGES)
+    system: Annotated[list[Block], TextOrParts] = Field(default_factory=list)
+    tools: Annotated[list[AnthropicTool], OrEmpty] = Field(default_factory=list)
+    tool_choice: ToolChoice | None = None
+    max_tokens: int = 1
+    stop_sequences: list[str] | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    diagnostics: Diagnostics | None = None
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: int = Field(ge=0)
+
+
+def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Turn:
+    history = _History(request.tools)
+    history.add(AnthropicMessage(role="system", content=request.system), "system")
+    for index, message in enumerate(request.messages):
+        history.add(message, f"messages[{index}]")
+    if not history.messages:
+        raise Refusal("messages: there is no content", "messages")
+    marks = [mark for tool in request.tools for mark in tool.marks(-1)] + history.marks
+    if len(marks) > common.MAX_BREAKPOINTS:
+        raise Refusal(f"A maximum of 4 blocks with cache_control may be provided. Found {len(marks)}.")
+    marks += request.marks(len(history.messages) - 1)
+
+    asked, output = request.tool_choice or ToolChoice(), request.output_config or OutputConfig()
+    names = tuple(name for name in history.tools if name not in history.removed) if history.removed else None
+    if asked.type == "tool":
+        if asked.name in history.removed:
+            raise Refusal(f"tool_choice names the tool {asked.name!r}, which was removed", "tool_choice")
+        names = (asked.name,)
+    sampling = common.passed_on(body) | {"max_tokens": request.max_tokens or 1}
+    if request.stop_sequences:
+        sampling["stop"] = request.stop_sequences
+    if output.format:
+        schema = {"name": "output", "schema": output.format.json_schema}
+        sampling["response_format"] = {"type": "json_schema", "json_schema": schema}
+    options = request.template_options(output.effort)
+    if request.thinking and request.thinking.type == "disabled":
+        options["enable_thinking"] = False
+    elif request.thinking and request.thinking.budget_tokens:
+        sampling["thinking_token_budget"] = request.thinking.budget_tokens
+    last = history.messages[-1]
+    return Turn(
+        messages=tuple(history.messages),
+        tools=common.check_tools(list(history.tools.values())),
+        choice=Choice(_MODES[asked.type], names, asked.type == "tool", not asked.disable_parallel_tool_use),
+        model=request.model or "",
+        conversation=common.conversation_id(headers),
+        breakpoints=tuple(marks),
+        prefill=last.role == "assistant" and not last.calls,
+        prewarm=request.max_tokens == 0,
+        stream=bool(request.stream),
+        compare_with=request.diagnostics.previous_message_id if request.diagnostics else None,
+        template_options=options,
+        sampling=sampling,
+        changes=tuple(history.changes),
+    )
+
+
+class _History:
+    """Gathers the messages, and the tools as the messages add and remove them."""
+
+    def __init__(self, declared: list[AnthropicTool]) -> None:
+        self.messages: list[Message] = []
+        self.marks: list[Breakpoint] = []
+        self.removed: set[str] = set()
+        self.changes: list[Change] = []
+        own = []
+        for index, tool in enumerate(declared):
+            if tool.type not in (None, "custom"):  # Anthropic runs these, or its models know them by heart
+                self.changes.append(Change("hosted_tool_ignored", f"tools[{index}]"))
+            elif tool.input_schema is None:
+                raise Refusal(f"tools[{index}].input_schema: Field required", "tools")
+            else:
+                own.append(tool)
+        self._declared = {tool.name: tool for tool in common.check_tools([tool.tool() for tool in own])}
+        self.tools = {tool.name: self._declared[tool.name] for tool in own if not tool.defer_loading}
+
+    def add(self, message: AnthropicMessage, where: str) -> None:
+        loaded: list[Tool] = []
+        own: list[Block] = []
+        for index, block in enumerate(message.content):
+            place = f"{where}.content[{index}]"
+            if block.type == "tool_result":
+                parts, media = self._content(block.blocks, place)
+                names = [
+                    inner.tool_name or inner.name for inner in block.blocks if inner.type == "tool_reference"
+                ]
+                loaded += [tool for name in names for tool in self._load(name, place)]
+                parts += tuple(f"Loaded the tool {name}." for name in names)
+                result = Message(
+                    "tool", parts, call_id=block.tool_use_id, failed=bool(block.is_error), media=media
+                )
+                self.messages.append(replace(result, where=place))
+                self._mark([block, *block.blocks])
+            elif block.type in ("tool_addition", "tool_removal"):
+                if message.role != "system" or where == "system":
+                    raise Refusal(f'{place}: {block.type} belongs in a message with the role "system"', place)
+                loaded += self._change(block, place)
+            else:
+                own.append(block)
+
+        parts, media = self._content(own, where)
+        parts = common.instructions(parts) if message.role == "system" else parts
+        reasoning = "".join(block.thinking or "" for block in own)
+        calls = tuple(
+            Call(block.id, block.name, block.input or {}) for block in own if block.type == "tool_use"
+        )
+        if parts or media or reasoning or calls:
+            self.messages.append(Message(message.role, parts, reasoning, calls, media=media, where=where))
+        if loaded:
+            self.messages.append(common.definitions(loaded, where))
+        self._mark([block for block in message.content if block.type != "tool_result"])
+
+    def _mark(self, blocks: list[Block]) -> None:
+        self.marks += [mark for block in blocks for mark in block.marks(len(self.messages) - 1)]
+
+    def _change(self, block: Block, place: str) -> list[Tool]:
+        change = block.tool
+        if change is None:
+            raise Refusal(f"{place}.tool: Field required", place)
+        if change.type.startswith("mcp_") or (change.definition and change.definition.input_schema is None):
+            self.changes.append(Change("hosted_tool_ignored", place))
+            return []
+        if block.type == "tool_addition" and change.definition:
+            tool = self.tools[change.definition.name] = change.definition.tool(deferred=True)
+            self.removed.discard(tool.name)
+            return [tool]
+        if block.type == "tool_addition":
+            return self._load(change.name or "", place)
+        if change.name not in self.tools and change.name not in self._declared:
+            raise Refusal(f"{place} names the tool {change.name!r}, which is not in tools", place)
+        self.removed.add(change.name or "")
+        return []
+
+    def _load(self, name: str, place: str) -> list[Tool]:
+        """Makes a declared tool callable. Returns it if the model has not seen its definition."""
+        self.removed.discard(name)
+        if name in self.tools:
+            return []
+        if name not in self._declared:
+            raise Refusal(f"{place} names the tool {name!r}, which is not in tools", place)
+        self.tools[name] = replace(self._declared[name], deferred=True)
+        return [self.tools[name]]
+
+    def _content(self, blocks: list[Block], where: str) -> tuple[tuple[str, ...], tuple[Json, ...]]:
+        parts = [
+            part
+            for index, block in enumerate(blocks)
+            for part in self._parts(block, f"{where}.content[{index}]")
+        ]
+        texts = tuple(part["text"] for part in parts if part["type"] == "text")
+        return texts, tuple(parts) if len(parts) > len(texts) else ()
+
+    def _parts(self, block: Block, place: str) -> list[Json]:
+        source = block.source if isinstance(block.source, Source) else Source(type="")
+        match block.type, source.type:
+            case "text", _:
+                if block.text is None:
+                    raise Refusal(f"{place}.text: Field required", place)
+                return [{"type": "text", "text": block.text}] if block.text else []
+            case "image", "base64" | "url":
+                url = source.url or f"data:{source.media_type};base64,{source.data}"
+                return [{"type": "image_url", "image_url": {"url": url}}]
+            case "document", "text":
+                return [{"type": "text", "text": source.data}]
+            case ("document", "content") | ("search_result", _):
+                return [
+                    part for inner in source.content or block.blocks for part in self._parts(inner, place)
+                ]
+            case "thinking" | "redacted_thinking" | "tool_use" | "tool_reference", _:
+                return []
+        if block.type.endswith(("_tool_use", "_tool_result")):
+            self.changes.append(Change("hosted_item_ignored", place))
+            return []
+        raise Refusal(f"{place}: a block of type {block.type!r} with this content can't be served", place)

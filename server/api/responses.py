@@ -1,0 +1,185 @@
+"""OpenAI's Responses API: the reply."""
+
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from itertools import count
+from secrets import token_hex
+from typing import Any
+
+from warmline.server.api import common
+from warmline.server.api.common import read, sse
+from warmline.server.api.responses_in import ResponsesRequest, seal, to_turn
+from warmline.server.api.responses_store import ResponseStore
+from warmline.server.api.responses_tools import Toolbox
+from warmline.server.planner.memory import unchain
+from warmline.server.reply import Delta, Diagnosis, End, Event, Start
+from warmline.server.turn import Json, Refusal
+
+_ECHOED = {
+    **dict.fromkeys(
+        ("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature")
+    ),
+    **dict.fromkeys(("top_p", "prompt_cache_key", "prompt_cache_retention", "user")),
+    **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}, "store": True},
+    **{"text": {"format": {"type": "text"}}, "truncation": "disabled"},
+}
+_REASONS = {"tools_changed": "tools_changed", "reduced": "context_compacted"}
+_RESULTS = {"hit": "cache_hit", "not_found": "comparison_response_not_found", "unavailable": "unavailable"}
+# For each kind of call: the field that streams, and its events' name.
+_STREAMED = {
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
+
+
+class Responses:
+    error = staticmethod(common.openai_error)
+
+    def __init__(
+        self, body: Json, headers: Mapping[str, str], store: ResponseStore, tenant: str = ""
+    ) -> None:
+        request = self._request = read(ResponsesRequest, body)
+        request.input = [store.resolve(tenant, item) for item in request.input]
+        previous = request.previous_response_id
+        self._previous = store.get(tenant, previous, "previous_response_id") if previous else None
+        self._store, self._tenant = store, tenant
+        self._toolbox = Toolbox(request.tools)
+        self.id = f"resp_{token_hex(12)}"
+        self.options = request.warmline
+        earlier = unchain(self._previous.items) if self._previous else []
+        self.turn = to_turn(request, earlier, body, headers, self._toolbox)
+
+        self._numbers = count()
+        self._output: list[Json] = []
+        self._open: list[str] | None = None  # the pieces of the last item, while it is being written
+        self._response: Json = {
+            **{"id": self.id, "object": "response", "created_at": int(time.time()), "model": self.turn.model},
+            **{
+                "status": "in_progress",
+                "output": [],
+                "error": None,
+                "incomplete_details": None,
+                "usage": None,
+            },
+            **{key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()},
+        }
+
+    async def whole(self, events: AsyncIterator[Event]) -> Json:
+        async for event in events:
+            list(self._write(event))
+        return self._response
+
+    async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
+        yield "".join(sse(self._event(step, response=self._response)) for step in ("created", "in_progress"))
+        async for event in events:
+            if text := "".join(map(sse, self._write(event))):
+                yield text
+
+    def stream_error(self, refusal: Refusal) -> str:
+        error = {
+            "code": "invalid_prompt" if refusal.status < 500 else "server_error",
+            "message": str(refusal),
+        }
+        return sse(self._event("failed", response=self._response | {"status": "failed", "error": error}))
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
+        own = {} if name.startswith("output_item") else {"item_id": self._output[-1]["id"]}
+        return self._event(name, output_index=len(self._output) - 1, **own, **fields)
+
+    def _write(self, event: Event) -> Iterator[Json]:
+        match event:
+            case Start(diagnosis=Diagnosis() as diagnosis):
+                self._response["prompt_cache_diagnostics"] = _diagnostics(diagnosis)
+            case Delta():
+                yield from self._append("reasoning", event.reasoning)
+                yield from self._append("message", event.text)
+            case End():
+                yield from self._end(event)
+
+    def _append(self, kind: str, text: str) -> Iterator[Json]:
+        if not text:
+            return
+        if self._open is None or self._output[-1]["type"] != kind:
+            yield from self._close("completed")
+            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            prefix = "msg" if kind == "message" else "rs"
+            self._output.append(
+                {
+                    "id": f"{prefix}_{token_hex(12)}",
+                    "type": kind,
+                    "status": "in_progress",
+                    "content": [],
+                    **own,
+                }
+            )
+            self._open = []
+            yield self._item_event("output_item.added", item=self._output[-1])
+            yield self._item_event("content_part.added", content_index=0, part=_part(kind, ""))
+        self._open.append(text)
+        yield self._item_event(f"{_part(kind, '')['type']}.delta", content_index=0, delta=text, logprobs=[])
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if self._open is None:
+            return
+        item, text, self._open = self._output[-1], "".join(self._open), None
+        part = _part(item["type"], text)
+        item = self._output[-1] = item | {"status": status, "content": [part]}
+        if item["type"] == "reasoning" and "reasoning.encrypted_content" in self._request.include:
+            item["encrypted_content"] = seal(text)
+        yield self._item_event(f"{part['type']}.done", content_index=0, text=text, logprobs=[])
+        yield self._item_event("content_part.done", content_index=0, part=part)
+        yield self._item_event("output_item.done", item=item)
+
+    def _call(self, item: Json) -> Iterator[Json]:
+        self._output.append(item)
+        field, name = _STREAMED.get(item["type"], ("", ""))
+        yield self._item_event(
+            "output_item.added", item=item | {"status": "in_progress"} | ({field: ""} if field else {})
+        )
+        if field:
+            yield self._item_event(f"{name}.delta", delta=item[field])
+            yield self._item_event(f"{name}.done", name=item["name"], **{field: item[field]})
+        yield self._item_event("output_item.done", item=item)
+
+    def _end(self, end: End) -> Iterator[Json]:
+        ending, usage = end.endings[0], end.usage
+        status = "incomplete" if ending.reason == "length" and not self.turn.prewarm else "completed"
+        yield from self._close(status)
+        for call in ending.message.calls:
+            yield from self._call(self._toolbox.item(call))
+        report = {"warmline": end.report.json()} if end.report else {}
+        self._response |= report | {
+            "status": status,
+            "output": self._output,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.written},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.output,
+            },
+        }
+        if self._request.store is not False:
+            self._store.add(self._tenant, self._response, self._request.input, self._previous)
+        yield self._event(status, response=self._response, **report)
+
+
+def _part(kind: str, text: str) -> Json:
+    if kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _diagnostics(diagnosis: Diagnosis) -> Json:
+    if diagnosis.miss is None:
+        return {"type": _RESULTS[diagnosis.result]}
+    return {
+        "type": "cache_miss",
+        "reason": _REASONS.get(diagnosis.miss.cause, "input_changed"),
+        "cache_missed_tokens": diagnosis.miss.tokens,
+        "comparison_reusable_tokens": diagnosis.reusable,
+    }

@@ -1,0 +1,205 @@
+"""Reads a request of OpenAI's Responses API."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from warmline.server.api import common
+from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read
+from warmline.server.api.responses_tools import ResponsesTool, Toolbox, flat_name
+from warmline.server.planner.notes import tools_note
+from warmline.server.turn import Breakpoint, Call, Change, Json, Message, Refusal, Turn
+
+_SEAL = "warmline:"
+
+
+class Part(Markable):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+
+
+Parts = Annotated[list[Part], TextOrParts]
+
+
+class Item(Markable):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts = Field(default_factory=list)
+    summary: Parts = Field(default_factory=list)
+    output: Parts = Field(default_factory=list)
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str = ""
+    status: str | None = None
+    tools: list[ResponsesTool] = Field(default_factory=list)
+
+
+class Reasoning(Shape):
+    effort: str | None = None
+
+
+class Text(Shape):
+    format: Json | None = None
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class ResponsesRequest(common.OpenAIRequest):
+    input: Annotated[list[Json], BeforeValidator(_as_items), Field(max_length=common.MAX_MESSAGES)]
+    instructions: str | None = None
+    tools: Annotated[list[ResponsesTool], OrEmpty] = Field(default_factory=list)
+    tool_choice: Any = None
+    max_output_tokens: int | None = Field(default=None, gt=0)
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+    include: Annotated[list[str], OrEmpty] = Field(default_factory=list)
+    store: bool | None = True
+    previous_response_id: str | None = None
+    background: Literal[False] | None = None
+    conversation: None = None
+
+
+def seal(reasoning: str) -> str:
+    """For `encrypted_content`, the only part of reasoning that some clients send back. It is not a secret."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def _unseal(sealed: str | None) -> str:
+    try:
+        return base64.b64decode(sealed[len(_SEAL) :]).decode() if sealed and sealed.startswith(_SEAL) else ""
+    except ValueError:
+        return ""
+
+
+def to_turn(
+    request: ResponsesRequest,
+    earlier: Sequence[Json],
+    body: Json,
+    headers: Mapping[str, str],
+    toolbox: Toolbox,
+) -> Turn:
+    """`earlier` are the stored items that `previous_response_id` stands for."""
+    messages = (
+        [Message("system", (request.instructions,), where="instructions")] if request.instructions else []
+    )
+    marks: list[Breakpoint] = [mark for tool in request.tools for mark in tool.marks(-1, request.cache.ttl)]
+    changes = []
+    for index, raw in enumerate([*earlier, *request.input], -len(earlier)):
+        where = f"input[{index}]" if index >= 0 else "previous_response_id"
+        kind = raw.get("type")
+        if (
+            isinstance(kind, str)
+            and kind.endswith(("_call", "_call_output", "_list_tools"))
+            and kind not in _CALLS
+        ):
+            changes.append(Change("hosted_item_ignored", where))
+            continue
+        item = read(Item, raw, where)
+        if message := _message(item, where, toolbox):
+            if messages and _continues(messages[-1], message):
+                last = messages.pop()
+                message = replace(last, parts=last.parts + message.parts, calls=last.calls + message.calls)
+            messages.append(message)
+        for part in (*item.content, *item.output, item):
+            marks += part.marks(len(messages) - 1, request.cache.ttl)
+    if not messages:
+        raise Refusal("input: there is no content", "input")
+
+    sampling = common.passed_on(body) | {"max_tokens": request.max_output_tokens}
+    if request.text and (form := request.text.format) and form.get("type") != "text":
+        schema = {"json_schema": {"name": "output"} | form} if form.get("type") == "json_schema" else {}
+        sampling["response_format"] = {"type": form.get("type")} | schema
+    unfinished = bool(request.input) and request.input[-1].get("status") in ("in_progress", "incomplete")
+    return Turn(
+        messages=tuple(messages),
+        tools=common.check_tools(list(toolbox.tools.values())),
+        choice=toolbox.choice(request.tool_choice, request.parallel_tool_calls is not False),
+        model=request.model or "",
+        conversation=common.conversation_id(headers, request.prompt_cache_key),
+        breakpoints=request.breakpoints(marks, len(messages) - 1),
+        prefill=unfinished and messages[-1].role == "assistant" and not messages[-1].calls,
+        prewarm=request.cache.prewarm,
+        stream=bool(request.stream),
+        compare_with=request.cache.comparison_response_id,
+        template_options=request.template_options(request.reasoning.effort if request.reasoning else None),
+        sampling=sampling,
+        changes=(*toolbox.changes, *changes),
+    )
+
+
+_CALLS = {
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "tool_search_call",
+}
+
+
+def _continues(last: Message, message: Message) -> bool:
+    """One reply is several items: reasoning, then text, then calls."""
+    both = last.role == message.role == "assistant"
+    return both and not message.reasoning and not (last.parts and message.parts and not last.calls)
+
+
+def _message(item: Item, where: str, toolbox: Toolbox) -> Message | None:
+    def need(field: str) -> Any:
+        if (value := getattr(item, field)) is None:
+            raise Refusal(f"{where}.{field}: Field required", where)
+        return value
+
+    def call(name: str, arguments: Json) -> Message:
+        return Message("assistant", calls=(Call(item.call_id or "", name, arguments),), where=where)
+
+    match item.type:
+        case "message":
+            parts, media = _content(item.content, f"{where}.content")
+            return Message(need("role"), parts, media=media, where=where)
+        case "reasoning":
+            text, summary = (
+                "".join(part.text or "" for part in parts) for parts in (item.content, item.summary)
+            )
+            text = text or _unseal(item.encrypted_content) or summary
+            return Message("assistant", reasoning=text, where=where) if text else None
+        case "function_call":
+            return call(flat_name(need("name"), item.namespace), common.arguments(item.arguments))
+        case "custom_tool_call":
+            return call(flat_name(need("name"), item.namespace), {"input": item.input})
+        case "tool_search_call":
+            return call("tool_search", common.arguments(item.arguments))
+        case "function_call_output" | "custom_tool_call_output":
+            parts, media = _content(item.output, f"{where}.output")
+            return Message("tool", parts, call_id=need("call_id"), media=media, where=where)
+        case "tool_search_output":
+            tools = toolbox.load(item.tools, where)
+            text = tools_note(tools) if tools else "No further tools were found."
+            return Message("tool", (text,), call_id=item.call_id or "", where=where)
+        case "additional_tools":
+            tools = toolbox.load(item.tools, where)
+            return common.definitions(tools, where) if tools else None
+    raise Refusal(f"{where}: an item of type {item.type!r} can't be served", where)
+
+
+def _content(content: list[Part], where: str) -> tuple[tuple[str, ...], tuple[Json, ...]]:
+    parts: list[Json] = []
+    for index, part in enumerate(content):
+        if part.type == "input_image" and part.image_url:
+            parts.append({"type": "image_url", "image_url": {"url": part.image_url}})
+        elif part.text is None and part.refusal is None:
+            raise Refusal(
+                f"{where}[{index}]: a part of type {part.type!r} with this content can't be served", where
+            )
+        elif text := part.text or part.refusal:
+            parts.append({"type": "text", "text": text})
+    texts = tuple(part["text"] for part in parts if part["type"] == "text")
+    return texts, tuple(parts) if len(parts) > len(texts) else ()

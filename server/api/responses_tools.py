@@ -1,0 +1,133 @@
+"""The Responses API's kinds of tool, as the plain functions that an open model can call."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from secrets import token_hex
+from typing import Any
+
+from pydantic import Field
+
+from warmline.server.api.common import Markable, Shape, check_tools, read
+from warmline.server.turn import Call, Change, Choice, Json, Mode, Refusal, Tool
+
+_CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class InputFormat(Shape):
+    syntax: str = ""
+    definition: str = ""
+
+
+class ResponsesTool(Markable):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    execution: str | None = None
+    format: InputFormat | None = None
+    tools: "list[ResponsesTool]" = Field(default_factory=list)
+
+
+class AllowedTools(Shape):
+    mode: Mode = "auto"
+    tools: list[ResponsesTool]
+
+
+@dataclass(frozen=True)
+class _Origin:
+    type: str
+    name: str
+    namespace: str | None
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+class Toolbox:
+    def __init__(self, declared: list[ResponsesTool]) -> None:
+        self.changes: list[Change] = []
+        self._origins: dict[str, _Origin] = {}
+        # Only a search that the client runs can load a deferred tool later.
+        searchable = any(tool.type == "tool_search" and tool.execution == "client" for tool in declared)
+        head = check_tools(list(self._flatten(declared, "tools", None, skip_deferred=searchable)))
+        self.tools = {tool.name: tool for tool in head}
+
+    def load(self, specs: list[ResponsesTool], where: str) -> list[Tool]:
+        """Adds tools from mid-history, and returns those that the model has not seen."""
+        tools = self._flatten(specs, f"{where}.tools", None, skip_deferred=False)
+        new = [
+            replace(t, deferred=True) for t in tools if self.tools.get(t.name, Tool("")).meaning != t.meaning
+        ]
+        self.tools |= {tool.name: tool for tool in new}
+        return new
+
+    def _flatten(
+        self, specs: list[ResponsesTool], where: str, namespace: str | None, skip_deferred: bool
+    ) -> Iterable[Tool]:
+        for index, spec in enumerate(specs):
+            place, name = f"{where}[{index}]", flat_name(spec.name, namespace)
+            if spec.defer_loading and skip_deferred:
+                continue
+            if spec.type == "namespace":
+                yield from self._flatten(spec.tools, f"{place}.tools", spec.name, skip_deferred)
+                continue
+            if spec.type == "function":
+                tool = Tool(name, spec.description, spec.parameters, spec.strict)
+            elif spec.type == "custom":
+                description = spec.description or ""
+                if spec.format and spec.format.definition:
+                    description += (
+                        f"\n\nThe input follows this {spec.format.syntax} grammar:\n{spec.format.definition}"
+                    )
+                    self.changes.append(Change("custom_grammar_not_enforced", place))
+                tool = Tool(name, description, _CUSTOM_SCHEMA)
+            elif spec.type == "tool_search" and spec.execution == "client":
+                tool = Tool("tool_search", spec.description, spec.parameters)
+            else:
+                self.changes.append(Change("hosted_tool_ignored", place))
+                continue
+            self._origins[tool.name] = _Origin(spec.type, spec.name, namespace)
+            yield tool
+
+    def choice(self, value: Any, parallel: bool) -> Choice:
+        match value:
+            case None | "auto" | "required" | "none":
+                return Choice(value or "auto", parallel=parallel)
+            case {"type": "allowed_tools"}:
+                allowed = read(AllowedTools, value, "tool_choice")
+                names = [name for spec in allowed.tools for name in self._named_by(spec)]
+                return Choice(allowed.mode, tuple(names), parallel=parallel)
+            case dict():
+                spec = read(ResponsesTool, value, "tool_choice")
+                if not (names := self._named_by(spec)):
+                    raise Refusal(
+                        f"tool_choice requires a {spec.type!r} tool, which this server can't run",
+                        "tool_choice",
+                    )
+                return Choice("required", tuple(names), named=len(names) == 1)
+        raise Refusal(
+            'tool_choice must be "auto", "required", "none", a tool or allowed_tools', "tool_choice"
+        )
+
+    def _named_by(self, spec: ResponsesTool) -> list[str]:
+        if spec.type == "namespace":
+            return [name for name in self.tools if self._origins[name].namespace == spec.name] or [spec.name]
+        if spec.type in ("function", "custom"):
+            return [flat_name(spec.name, spec.namespace)]
+        return [name for name in self.tools if self._origins[name].type == spec.type]
+
+    def item(self, call: Call) -> Json:
+        """A call as the output item of its tool's kind."""
+        origin = self._origins.get(call.name, _Origin("function", call.name, None))
+        item: Json = {"id": f"fc_{token_hex(12)}", "call_id": call.id, "status": "completed"}
+        if origin.type == "tool_search":
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": call.arguments}
+        item |= {"name": origin.name} | ({"namespace": origin.namespace} if origin.namespace else {})
+        if origin.type == "custom":
+            return item | {"type": "custom_tool_call", "input": str(call.arguments.get("input", ""))}
+        return item | {"type": "function_call", "arguments": json.dumps(call.arguments, ensure_ascii=False)}

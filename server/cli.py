@@ -1,0 +1,61 @@
+"""The `warmline` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from warmline.server.config import load_config
+
+# Each command's module is imported only when it runs: most of them load torch.
+_COMMANDS = {
+    "serve": (__name__, "serve a model"),
+    "bench": ("warmline.benchmarks.cli", "replay agent traffic against Warmline and stock vLLM"),
+    "explain": ("warmline.server.explain", "show where and why recorded requests miss the cache"),
+    "simulate": ("warmline.benchmarks.simulate", "run traces through vLLM's scheduler on a virtual clock"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="warmline", description="An inference server for agents.")
+    parser.add_argument("--version", action="version", version=version("warmline"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    try:
+        import_module(_COMMANDS[command][0]).run(argv[1:])
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="warmline serve",
+        usage="%(prog)s [MODEL] [options] [vLLM's flags]",
+        description="Serve a model on 127.0.0.1:8000. Other flags go to vLLM; --vllm-help lists them.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--prefix", choices=["off", "exact", "stable"], help="how far prompts may be changed (stable)"
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Warmline's settings")
+    parser.add_argument(
+        "--data-dir", type=Path, metavar="DIR", help="where the server may write: vLLM's compile cache"
+    )
+    parser.add_argument("--vllm-help", action="store_true", help="list vLLM's flags")
+    args, rest = parser.parse_known_args(argv)
+    try:
+        config = load_config(args.config)
+        if args.data_dir:
+            args.data_dir.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"warmline: {error}") from None
+
+    from warmline.server.engine.launch import serve
+
+    config = config.model_copy(update={"prefix": args.prefix or config.prefix})
+    serve(["--help=all"] if args.vllm_help else rest, config, args.data_dir)

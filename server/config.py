@@ -1,0 +1,138 @@
+"""Settings: the TOML file of `--config`, and the `warmline` field of a request."""
+
+import tomllib
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from warmline.server.turn import Mode, Prefix
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Rule(Section):
+    """Narrows the tools. An entry is a name, a pattern such as `browser_*`, or `@group`."""
+
+    allow: list[str] | None = None
+    deny: list[str] = Field(default_factory=list)
+    mode: Mode | None = None
+
+
+class ToolPolicy(Rule):
+    machine: str | None = None
+
+
+class Transition(Section):
+    on: Literal["user", "reply", "call", "result", "success", "failure"]
+    tools: list[str] = Field(default_factory=lambda: ["*"])
+    to: str
+
+
+class MachineState(Rule):
+    next: list[Transition] = Field(default_factory=list)
+
+
+class Machine(Section):
+    start: str
+    states: dict[str, MachineState]
+
+
+class Options(Section):
+    """The `warmline` field of a request."""
+
+    prefix: Prefix | None = None
+    tools: ToolPolicy = ToolPolicy()
+
+
+class PlannerSettings(Section):
+    ledger_mb: int = Field(default=512, gt=0)
+    responses_mb: int = Field(default=256, gt=0)
+    note_tokens: int = Field(default=4096, ge=0)
+
+
+class SchedulerSettings(Section):
+    max_wait_s: float = Field(default=300, ge=0)
+    breakpoint_share: float = Field(default=0.5, ge=0, le=1)
+
+
+class MaskSettings(Section):
+    max_calls: int = Field(default=16, gt=0)
+    on_device: bool = False
+
+
+class Config(Section):
+    prefix: Prefix = "stable"
+    tools: ToolPolicy = ToolPolicy()
+    groups: dict[str, list[str]] = Field(default_factory=dict)
+    machines: dict[str, Machine] = Field(default_factory=dict)
+    planner: PlannerSettings = PlannerSettings()
+    scheduler: SchedulerSettings = SchedulerSettings()
+    mask: MaskSettings = MaskSettings()
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name, patterns in self.groups.items():
+            if any(pattern.startswith("@") for pattern in patterns):
+                raise ValueError(f"groups.{name}: a group can't hold another group")
+        self.check_policy(self.tools, "tools")
+        for name, machine in self.machines.items():
+            self._check_machine(machine, f"machines.{name}")
+        return self
+
+    def check_policy(self, policy: ToolPolicy, place: str) -> None:
+        self._check_groups([*(policy.allow or ()), *policy.deny], place)
+        if policy.machine is not None and policy.machine not in self.machines:
+            raise ValueError(f"{place}.machine: there is no machine {policy.machine!r}")
+
+    def _check_groups(self, patterns: list[str], place: str) -> None:
+        for pattern in patterns:
+            if pattern.startswith("@") and pattern[1:] not in self.groups:
+                raise ValueError(f"{place}: there is no group {pattern[1:]!r}")
+
+    def _check_machine(self, machine: Machine, place: str) -> None:
+        if machine.start not in machine.states:
+            raise ValueError(f"{place}.start: there is no state {machine.start!r}")
+        for name, state in machine.states.items():
+            here = f"{place}.states.{name}"
+            self._check_groups([*(state.allow or ()), *state.deny], here)
+            if state.mode == "required" and state.allow == []:
+                raise ValueError(f"{here}: a call is required, but no tool is allowed")
+            for index, move in enumerate(state.next):
+                self._check_groups(move.tools, f"{here}.next[{index}].tools")
+                if move.to not in machine.states:
+                    raise ValueError(f"{here}.next[{index}].to: there is no state {move.to!r}")
+                if move.on in ("user", "reply") and move.tools != ["*"]:
+                    raise ValueError(f"{here}.next[{index}].tools: a {move.on!r} event has no tool")
+        reached = [machine.start]
+        for name in reached:
+            reached += {move.to for move in machine.states[name].next}.difference(reached)
+        if unreached := sorted(machine.states.keys() - set(reached)):
+            raise ValueError(f"{place}.states.{unreached[0]}: no transition leads to this state")
+
+
+def describe(error: ValidationError, root: str = "") -> str:
+    """The deepest complaint as `place: problem`. Those of a union's other branches are mostly noise."""
+    problem = max(error.errors(), key=lambda entry: len(entry["loc"]))
+    place = root
+    for step in problem["loc"]:
+        if isinstance(step, int):
+            place += f"[{step}]"
+        elif "[" not in step and step != "str":  # pydantic names a union's branch in the path
+            place += f".{step}"
+    text = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return ": ".join(filter(None, [place.lstrip("."), text.removeprefix("Value error, ")]))
+
+
+def load_config(path: Path | None) -> Config:
+    """Raises ValueError with the file and the place in it."""
+    if path is None:
+        return Config()
+    try:
+        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValidationError as error:
+        raise ValueError(f"{path}: {describe(error)}") from None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None

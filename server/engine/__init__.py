@@ -1,0 +1,1 @@
+"""The adapters to vLLM: launcher, plugin and generation."""

@@ -1,0 +1,147 @@
+"""Starts vLLM's own server, with Warmline in it or, for comparison, without."""
+
+import logging
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from warmline.scheduler.settings import Settings
+from warmline.server.config import Config
+from warmline.server.masking.formats import find_format
+
+CPU_MODEL = "ibm-granite/granite-4.0-350m"
+GPU_MODEL = "Qwen/Qwen3-8B"
+CPU_CACHE_BYTES = 4 << 30
+
+logger = logging.getLogger("vllm.warmline")
+
+
+def serve(argv: Sequence[str], config: Config | None, data_dir: Path | None = None) -> None:
+    """`argv` is for vLLM. Without a config this is stock vLLM, with the same defaults."""
+    if find_spec("vllm") is None:
+        raise SystemExit("warmline: vLLM is not installed. Install Warmline with the extra `cuda` or `cpu`.")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    if data_dir:
+        os.environ.setdefault("VLLM_CACHE_ROOT", str(data_dir / "vllm"))
+    if config:
+        # Naming one plugin turns the others off, so name those that vLLM would have loaded.
+        groups = entry_points().groups - {"vllm.endpoint_plugins"}
+        others = [
+            point.name for group in groups if group.startswith("vllm.") for point in entry_points(group=group)
+        ]
+        os.environ["VLLM_PLUGINS"] = os.environ.get("VLLM_PLUGINS", ",".join(others)) + ",warmline"
+
+    import uvloop
+
+    args = _arguments(argv)
+    with tempfile.TemporaryDirectory(prefix="warmline-") as folder:
+        if config:
+            _install(args, config, Path(folder))
+        uvloop.run(_run(args, expect_plugin=config is not None))
+
+
+def _arguments(argv: Sequence[str]) -> Namespace:
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.logger import configure_logging_from_args
+    from vllm.platforms import current_platform
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    if current_platform.is_unspecified():
+        raise SystemExit(
+            "warmline: vLLM found no GPU. To serve on the CPU, install the extra `cpu` instead of `cuda`."
+        )
+    parser = make_arg_parser(FlexibleArgumentParser(prog="warmline serve"))
+    parser.set_defaults(
+        host="127.0.0.1", model=GPU_MODEL, enable_prompt_tokens_details=True, enable_prefix_caching=True
+    )
+    if current_platform.is_cpu():
+        parser.set_defaults(
+            model=CPU_MODEL, enforce_eager=True, block_size=32, kv_cache_memory_bytes=CPU_CACHE_BYTES
+        )
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
+    args = parser.parse_args(list(argv))
+    args.model = args.model_tag or args.model
+    if args.headless or (args.api_server_count or 1) > 1 or getattr(args, "grpc", False):
+        raise SystemExit(
+            "warmline: the ledger lives in one HTTP process; drop --headless, --grpc and --api-server-count"
+        )
+    args.api_server_count = None
+    if args.nnodes == 1 and args.distributed_executor_backend != "ray" and not args.data_parallel_address:
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # the workers' own sockets stay on loopback too
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    configure_logging_from_args(args)
+    _find_parsers(args)
+    validate_parsed_serve_args(args)
+    return args
+
+
+def _find_parsers(args: Namespace) -> None:
+    from vllm.renderers.chat_utils import load_chat_template
+    from vllm.tokenizers import get_tokenizer
+    from vllm.transformers_utils.config import get_config
+
+    try:
+        model = get_config(args.hf_config_path or args.model, args.trust_remote_code, args.revision)
+        tokenizer = get_tokenizer(
+            args.tokenizer or args.model,
+            tokenizer_mode="hf",
+            trust_remote_code=args.trust_remote_code,
+            revision=args.tokenizer_revision or args.revision,
+        )
+        source = tokenizer.get_chat_template(load_chat_template(args.chat_template), tools=[])
+    except (OSError, ValueError) as error:  # vLLM reads more kinds of model than this, and reports the rest
+        logger.warning("Found no chat template to choose parsers by: %s", error)
+        return
+    call_format = find_format(source)
+    if not args.tool_call_parser:
+        args.tool_call_parser = (
+            "openai" if model.model_type == "gpt_oss" else call_format and call_format.parsers[0]
+        )
+    args.enable_auto_tool_choice = bool(args.tool_call_parser)
+    if (
+        not (args.reasoning_parser or args.structured_outputs_config.reasoning_parser)
+        and "</think>" in source
+    ):
+        args.reasoning_parser = "glm45" if args.tool_call_parser in ("glm45", "glm47") else "qwen3"
+
+
+def _install(args: Namespace, config: Config, folder: Path) -> None:
+    if args.scheduler_cls:
+        raise SystemExit(
+            "warmline: --scheduler-cls can't be used, since Warmline's scheduler enforces the masks"
+        )
+    args.warmline = config
+    args.scheduler_cls = "warmline.scheduler.adapter.WarmlineScheduler"
+    args.middleware = [*args.middleware, "warmline.server.api.tenants.AnthropicKey"]
+    if config.mask.on_device:
+        args.logits_processors = [
+            *(args.logits_processors or ()),
+            "warmline.scheduler.processor:MaskProcessor",
+        ]
+    Settings(**config.scheduler.model_dump(), gauges=folder).to_environment()
+
+
+async def _run(args: Namespace, expect_plugin: bool) -> None:
+    from vllm.entrypoints.launchers.api_server.entry import run_server
+    from vllm.plugins import load_endpoint_plugins
+
+    # vLLM logs a plugin that fails and goes on, which would leave a stock server that looks healthy.
+    if expect_plugin and not any(
+        plugin.name == "warmline" for plugin in load_endpoint_plugins(("generate",))
+    ):
+        raise SystemExit(
+            "warmline: vLLM did not load Warmline's plugin. Is the package installed? See the log above."
+        )
+    await run_server(args)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1:], None)

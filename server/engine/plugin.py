@@ -1,0 +1,108 @@
+"""The endpoint plugin that vLLM loads: it puts our routes in place of vLLM's and builds the service."""
+
+import logging
+from argparse import Namespace
+from typing import Any
+
+from fastapi import FastAPI
+from prometheus_client import REGISTRY
+from vllm import envs
+from vllm.renderers.hf import HfRenderer, resolve_chat_template, resolve_chat_template_content_format
+
+from warmline.scheduler.settings import Settings
+from warmline.server.api.responses_store import ResponseStore
+from warmline.server.api.routes import router
+from warmline.server.config import Config
+from warmline.server.engine.generation import Engine
+from warmline.server.engine.ranks import Ranks
+from warmline.server.masking.compiler import MaskCompiler
+from warmline.server.masking.formats import find_format
+from warmline.server.metrics import SchedulerCollector
+from warmline.server.planner.planner import Limits, Planner
+from warmline.server.planner.template import Template
+from warmline.server.service import Service
+
+logger = logging.getLogger("vllm.warmline")
+
+
+class Plugin:
+    name = "warmline"
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: FastAPI) -> None:
+        app.include_router(router)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
+        config: Config = args.warmline
+        vllm_config = engine_client.vllm_config
+        reasoning_parser = args.structured_outputs_config.reasoning_parser
+        engine = Engine(
+            state.openai_serving_chat, _limits(vllm_config), reasoning_parser, _ranks(vllm_config)
+        )
+
+        planner = compiler = None
+        if template := _template(state.online_renderer):
+            call_format = (
+                find_format(template.source, args.tool_call_parser) if args.tool_call_parser else None
+            )
+            compiler = MaskCompiler(call_format) if call_format else None
+            stops = engine_client.model_config.try_get_generation_config().get("eos_token_id") or []
+            planner = Planner(
+                template,
+                engine.limits,
+                config.planner,
+                can_mask=compiler is not None,
+                stops=[stops] if isinstance(stops, int) else stops,
+                think_end=engine.think_tags[1] if engine.think_tags else "</think>",
+            )
+            logger.info("Chat template: %s", planner.traits.describe())
+        else:
+            logger.warning("This model has no Jinja chat template, so its prompts are served plainly")
+        logger.info(
+            "Tool masks: %s",
+            f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format",
+        )
+
+        state.warmline = Service(engine, config, planner, compiler)
+        state.responses = ResponseStore(config.planner.responses_mb << 20)
+        state.has_keys = any(args.api_key or [envs.VLLM_API_KEY])
+        if folder := Settings.from_environment().gauges:
+            REGISTRY.register(SchedulerCollector(folder))
+
+
+def _limits(vllm_config: Any) -> Limits:
+    cache = vllm_config.cache_config
+    offloads = vllm_config.kv_transfer_config is not None or cache.kv_offloading_size
+    tokens = None if offloads else cache.num_gpu_blocks * cache.block_size
+    return Limits(vllm_config.model_config.max_model_len, cache.block_size, tokens)
+
+
+def _ranks(vllm_config: Any) -> Ranks | None:
+    parallel = vllm_config.parallel_config
+    balanced_here = not (parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb)
+    return Ranks(parallel.data_parallel_size) if parallel.data_parallel_size > 1 and balanced_here else None
+
+
+def _template(online: Any) -> Template | None:
+    """None where vLLM builds prompts in code, as for Harmony and Mistral's own tokenizer."""
+    tokenizer, model = online.renderer.tokenizer, online.model_config
+    if (
+        online.use_harmony
+        or not isinstance(online.renderer, HfRenderer)
+        or not getattr(tokenizer, "is_fast", False)
+    ):
+        return None
+    source = resolve_chat_template(tokenizer, online.chat_template, [], model_config=model)
+    if source is None:
+        return None
+    content = resolve_chat_template_content_format(
+        online.chat_template, [], online.chat_template_content_format, tokenizer, model_config=model
+    )
+    # A tokenizer may have one template for requests with tools and one for those without.
+    own = online.chat_template is None and tokenizer.chat_template
+    return Template(
+        tokenizer,
+        None if own else source,
+        wants_parts=content == "openai",
+        defaults=online.default_chat_template_kwargs,
+    )

@@ -1,0 +1,1 @@
+"""What may be called now, as a grammar. No vLLM, no HTTP."""

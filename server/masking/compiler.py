@@ -1,0 +1,137 @@
+"""A mask as the grammar of a whole reply: reasoning, text and calls."""
+
+import json
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+
+from warmline.kernels.automaton import Automaton
+from warmline.kernels.grammar import Grammar, build, piece
+from warmline.server.masking.formats import GAP, CallFormat, spaced
+from warmline.server.masking.patterns import PatternCompiler
+from warmline.server.masking.policy import Mask
+from warmline.server.masking.schema import Compiled, any_json, compile_schema
+from warmline.server.turn import Json, Refusal, Tool
+
+PATTERN_SECONDS = 5.0  # for all new patterns of one request
+FINITE_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class Thinking:
+    start: str
+    end: str
+    begun: bool  # the prompt has already written `start`
+
+
+@dataclass(frozen=True)
+class ReplyGrammar:
+    grammar: Grammar
+    prefill: str  # the part of an assistant prefill that lies inside the grammar
+    unchecked: dict[str, Json]  # by tool, the schemas to check afterwards because the grammar is wider
+    finite: bool
+
+
+class MaskCompiler:
+    """Compiles each tool once. A new subset of known tools only lists them. For one thread at a time."""
+
+    def __init__(self, call_format: CallFormat, patterns: PatternCompiler | None = None) -> None:
+        self.format = call_format
+        self._patterns = patterns or PatternCompiler()
+        self._deadline = 0.0
+        self._schema = lru_cache(maxsize=4096)(self._compile_schema)
+
+    def compile(
+        self,
+        mask: Mask,
+        *,
+        thinking: Thinking | None = None,
+        answer: Json | None = None,
+        prefill: str = "",
+        finite: bool = False,
+    ) -> ReplyGrammar:
+        """`answer` is a schema for a reply that makes no call, from `response_format`.
+
+        A `finite` grammar takes any JSON object as arguments, so that it fits in a table.
+        """
+        self._deadline = time.monotonic() + PATTERN_SECONDS
+        form = self.format
+        arguments = {tool.name: self._arguments(tool, finite) for tool in mask.tools}
+        calls = self._calls(arguments, mask.max_calls if not finite or mask.max_calls == 1 else None)
+        avoid = [thinking.start] if thinking else []
+
+        ways: list[Grammar] = []
+        if mask.tools:
+            free = mask.mode == "auto" and answer is None and not form.anchored
+            ways.append(
+                ["seq", ["scan", form.opener, avoid, False] if free else spaced(f"~{form.opener}"), calls]
+            )
+        if mask.mode != "required":
+            text = ["scan", None, [form.opener, *avoid], form.anchored]
+            ways.append(text if answer is None else ["seq", GAP, self._answer(answer)])
+        reply: Grammar = ["alt", *ways]
+        if thinking:
+            thought = ["scan", thinking.end, [] if form.anchored else [form.opener], False]
+            before = thought if thinking.begun else ["alt", "", ["seq", GAP, thinking.start, thought]]
+            reply = ["seq", before, reply]
+
+        grammar = piece(reply)
+        prefill = "" if thinking and thinking.begun else self._open_call(prefill)
+        if prefill:
+            automaton = Automaton()
+            if automaton.step(automaton.start(build(grammar)), prefill.encode()) is None:
+                raise Refusal("the last assistant message begins a tool call that is not allowed", "messages")
+        relaxed = [tool for tool in mask.tools if arguments[tool.name].relaxed]
+        return ReplyGrammar(grammar, prefill, {tool.name: tool.parameters or {} for tool in relaxed}, finite)
+
+    def _calls(self, arguments: dict[str, Compiled], most: int | None) -> Grammar:
+        form = self.format
+        # Tools with equal arguments share what follows their names.
+        names: dict[str, list[str]] = {}
+        for name, compiled in arguments.items():
+            names.setdefault(compiled.grammar[1], []).append(name)
+        tools = [["seq", ["alt", *same], spaced(form.after), ["piece", text]] for text, same in names.items()]
+        call = ["seq", spaced(form.before), ["alt", *tools], spaced(form.closer)]
+        calls = ["repeat", call, spaced(form.between or ""), 1, most if form.between else 1]
+        return ["seq", spaced(form.first), calls, spaced(form.last), GAP]
+
+    def _arguments(self, tool: Tool, finite: bool) -> Compiled:
+        if finite:
+            return _finite_object() if not self.format.tags else self._finite_members()
+        # OpenAI reads absent parameters as an empty list of them.
+        schema = tool.parameters if tool.parameters is not None else {"additionalProperties": False}
+        compiled = self._schema(
+            json.dumps(schema | {"type": "object", "nullable": False}), bool(tool.strict), True
+        )
+        if tool.strict and compiled.relaxed:
+            raise Refusal(f"tool {tool.name!r} is strict, but at {compiled.relaxed[0]}", "tools")
+        return compiled
+
+    def _finite_members(self) -> Compiled:
+        return Compiled(self._schema('{"type": "object"}', False, True).grammar, ("#: any members",))
+
+    def _answer(self, schema: Json) -> Grammar:
+        compiled = self._schema(json.dumps(schema), True, False)
+        if compiled.relaxed:
+            raise Refusal(
+                f"response_format can't be used with tools: at {compiled.relaxed[0]}", "response_format"
+            )
+        return compiled.grammar
+
+    def _compile_schema(self, schema: str, closed: bool, arguments: bool) -> Compiled:
+        tags = self.format.tags if arguments else None
+        return compile_schema(json.loads(schema), self._patterns, self._deadline, closed=closed, tags=tags)
+
+    def _open_call(self, prefill: str) -> str:
+        """The end of a prefill, from where a call begins or may be beginning."""
+        start = self.format.opening(prefill)
+        return prefill[start:].lstrip()
+
+
+@lru_cache(maxsize=1)
+def _finite_object() -> Compiled:
+    rules: dict[str, Grammar] = {"0": ["alt", *any_json("")[1][1:]]}
+    for depth in range(1, FINITE_DEPTH):
+        members, others = any_json(["rule", str(depth - 1)])
+        rules[str(depth)] = ["alt", members, *others]
+    return Compiled(piece(any_json(["rule", str(FINITE_DEPTH - 1)])[0], rules), ("#: any object",))

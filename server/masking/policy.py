@@ -1,0 +1,121 @@
+"""Which tools may be called now: the operator's rules, a state machine and the request, intersected."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from warmline.server.config import Config, Machine, MachineState, Rule, ToolPolicy
+from warmline.server.turn import Message, Mode, Refusal, Tool, Turn
+
+_ERROR_TEXT = re.compile(r"\s*(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Mask:
+    mode: Mode
+    tools: tuple[Tool, ...]  # empty exactly when the mode is "none"
+    max_calls: int
+    narrowed: bool  # a rule took away something that `tool_choice` alone can't express
+    named: bool = False
+
+
+def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
+    """Each source can only take away, so a request never widens the operator's policy."""
+    try:
+        config.check_policy(asked, "warmline.tools")
+    except ValueError as error:
+        raise Refusal(str(error), "warmline.tools") from None
+    defined = {tool.name for tool in turn.tools}
+    _check_defined(turn.choice.names or (), defined, "tool_choice")
+    for key, patterns in (("allow", asked.allow or ()), ("deny", asked.deny)):
+        exact = [pattern for pattern in patterns if not re.search(r"^@|[*?\[]", pattern)]
+        _check_defined(exact, defined, f"warmline.tools.{key}")
+
+    rules: dict[str, Rule] = {"the server's policy": config.tools, "warmline.tools": asked}
+    for name in filter(None, (config.tools.machine, asked.machine)):
+        state, rule = current_state(config.machines[name], turn.messages, config)
+        rules[f"state {state!r} of machine {name!r}"] = rule
+    tools = tuple(
+        tool
+        for tool in turn.tools
+        if (turn.choice.names is None or tool.name in turn.choice.names)
+        and all(_permits(rule, tool.name, config) for rule in rules.values())
+    )
+
+    # A request without tools, such as one for a title, is outside the operator's demand for a call.
+    modes = {source: rule.mode for source, rule in rules.items() if turn.tools or rule is asked}
+    modes["tool_choice"] = turn.choice.mode
+    requires = next((source for source, mode in modes.items() if mode == "required"), None)
+    forbids = next((source for source, mode in modes.items() if mode == "none"), None)
+    if requires and forbids:
+        raise Refusal(f"{requires} requires a tool call, but {forbids} forbids one", "tool_choice")
+    if requires and not tools:
+        raise Refusal(f"{requires} requires a tool call, but no tool is allowed", "tool_choice")
+    mode: Mode = "required" if requires else "none" if forbids or not tools else "auto"
+    single = turn.choice.named or not turn.choice.parallel
+    expressible = mode == turn.choice.mode and (turn.choice.named or len(tools) == len(turn.tools))
+    return Mask(
+        mode,
+        () if mode == "none" else tools,
+        max_calls=1 if single else config.mask.max_calls,
+        narrowed=bool(turn.tools) and not expressible,
+        named=turn.choice.named,
+    )
+
+
+def _check_defined(names: Iterable[str], defined: set[str], place: str) -> None:
+    for name in names:
+        if name not in defined:
+            raise Refusal(f"{place} names the tool {name!r}, which is not in tools", place)
+
+
+def _matches(patterns: Sequence[str], name: str, config: Config) -> bool:
+    return any(
+        _matches(config.groups[pattern[1:]], name, config)
+        if pattern[:1] == "@"
+        else fnmatchcase(name, pattern)
+        for pattern in patterns
+    )
+
+
+def _permits(rule: Rule, name: str, config: Config) -> bool:
+    allowed = rule.allow is None or _matches(rule.allow, name, config)
+    return allowed and not _matches(rule.deny, name, config)
+
+
+def current_state(machine: Machine, messages: Sequence[Message], config: Config) -> tuple[str, MachineState]:
+    """Replay the history. Nothing is stored, so retries, branches and restarts agree."""
+    name = machine.start
+    for kinds, tool in _events(messages):
+        moves = machine.states[name].next
+        name = next(
+            (move.to for move in moves if move.on in kinds and _matches(move.tools, tool, config)), name
+        )
+    return name, machine.states[name]
+
+
+def _events(messages: Sequence[Message]) -> Iterator[tuple[tuple[str, ...], str]]:
+    tools: dict[str, str] = {}
+    for message in messages:
+        if message.role == "user":
+            yield ("user",), ""
+        elif message.role == "tool":
+            yield ("result", "failure" if _failed(message) else "success"), tools.get(message.call_id, "")
+        elif message.role == "assistant" and not message.calls:
+            yield ("reply",), ""
+        for call in message.calls:
+            tools[call.id] = call.name
+            yield ("call",), call.name
+
+
+def _failed(result: Message) -> bool:
+    """Only Anthropic's protocol has a flag for this; in the others the text has to say it."""
+    if result.failed or _ERROR_TEXT.match(result.text):
+        return True
+    try:
+        value = json.loads(result.text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and bool(value.get("error") or value.get("isError"))

@@ -1,0 +1,349 @@
+"""A JSON Schema as a grammar. What a grammar can't hold is relaxed, and listed with its place."""
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+from urllib.parse import unquote
+
+from warmline.kernels.grammar import Grammar, number_range, piece
+from warmline.server.masking.formats import GAP, Tags, spaced
+from warmline.server.masking.patterns import PatternCompiler
+from warmline.server.masking.validation import is_valid
+from warmline.server.turn import Json
+
+MAX_NODES = 20_000
+MAX_DEPTH = 64
+
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_UNENFORCED = (
+    *("not", "if", "contains", "uniqueItems", "multipleOf", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"),
+    *("unevaluatedProperties", "unevaluatedItems", "$dynamicRef"),
+)
+_ANNOTATIONS = {"title", "description", "default", "examples", "$defs", "definitions", "$schema", "$comment"}
+_OBJECT_KEYS = {"properties", "additionalProperties"}
+_INTEGER = "-?(?:0|[1-9][0-9]{0,30})"
+_NUMBER = _INTEGER + r"(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,2})?"
+_COMMA = spaced(",~")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    grammar: Grammar
+    relaxed: tuple[str, ...]  # "place: reason" for each thing that the grammar lets through
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def compile_schema(
+    schema: Json, patterns: PatternCompiler, deadline: float, *, closed: bool, tags: Tags | None = None
+) -> Compiled:
+    """A grammar for JSON, or with `tags` for an object's members in those tags.
+
+    If `closed`, an object that declares properties gets no others, unless it asks for them.
+    """
+    compiler = _Compiler(schema, patterns, deadline, closed)
+    root = compiler.value(schema, "#", tags=tags) if tags else compiler.value(schema, "#")
+    return Compiled(piece(root, compiler.rules), tuple(dict.fromkeys(compiler.relaxed)))
+
+
+def any_json(value: Grammar) -> tuple[Grammar, list[Grammar]]:
+    """Any object whose values are `value`, and the other kinds of JSON value."""
+    string = ["seq", '"', ["characters", 0, None], '"']
+    members = ["repeat", ["seq", string, spaced(":~"), value], _COMMA, 0, None]
+    array = ["seq", "[", GAP, ["repeat", value, _COMMA, 0, None], GAP, "]"]
+    return ["seq", "{", GAP, members, GAP, "}"], [array, string, ["regex", _NUMBER], "true", "false", "null"]
+
+
+_OBJECT, _OTHERS = any_json(["rule", "any"])
+ANY = piece(["rule", "any"], {"any": ["alt", _OBJECT, *_OTHERS]})
+
+
+class _Compiler:
+    def __init__(self, root: Json, patterns: PatternCompiler, deadline: float, closed: bool) -> None:
+        self._root, self._patterns, self._deadline, self._closed = root, patterns, deadline, closed
+        self._nodes = self._depth = 0
+        self.rules: dict[str, Grammar] = {}
+        self.relaxed: list[str] = []
+
+    def value(self, schema: Any, place: str, *, end: str = "", tags: Tags | None = None) -> Grammar:
+        """With `end`, a value between tags: a string goes without quotes, and `end` follows."""
+        self._depth += 1
+        try:
+            if isinstance(schema, dict) and not end and not tags and schema.keys() - _ANNOTATIONS == {"$ref"}:
+                return self._rule(schema["$ref"])
+            branches = self._branches(schema, place, ())
+            ways = [way for branch in branches for way in self._ways(branch, place, end, tags)]
+            if not ways:
+                raise _Unsupported("no value is valid")
+            return ways[0] if len(ways) == 1 else ["alt", *ways]
+        except _Unsupported as reason:
+            self.relaxed.append(f"{place}: {reason}")
+        except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError):
+            self.relaxed.append(f"{place}: this is not a valid schema")
+        finally:
+            self._depth -= 1
+        if self._depth == 0 and self._root.get("type") == "object":
+            return self._object({}, place, tags)
+        return ["scan", end, [], False] if end else ANY
+
+    def _rule(self, reference: str) -> Grammar:
+        if reference not in self.rules:
+            target = self._resolve(reference)
+            self.rules[reference] = ANY  # stands in while the rule refers to itself
+            self.rules[reference] = self.value({"allOf": [target]}, reference)
+        return ["rule", reference]
+
+    def _resolve(self, reference: str) -> Any:
+        if reference != "#" and not reference.startswith("#/"):
+            raise _Unsupported(f"$ref {reference!r} is outside the schema")
+        target: Any = self._root
+        for step in reference.split("/")[1:]:
+            key = unquote(step).replace("~1", "/").replace("~0", "~")
+            target = target[int(key)] if isinstance(target, list) else target[key]
+        return target
+
+    def _branches(self, schema: Any, place: str, entered: tuple[str, ...]) -> list[Json]:
+        """The schema as alternatives that have no $ref, allOf, anyOf or oneOf at their top."""
+        self._spend(1)
+        if self._depth + len(entered) > MAX_DEPTH:
+            raise _Unsupported(f"it is nested more than {MAX_DEPTH} deep")
+        if isinstance(schema, bool):
+            return [{}] if schema else []
+        factors = []
+        if (reference := schema.get("$ref")) is not None:
+            if reference in entered:
+                raise _Unsupported("$ref is nothing but itself")
+            factors.append(self._branches(self._resolve(reference), place, (*entered, reference)))
+        factors += [self._branches(part, place, entered) for part in schema.get("allOf", ())]
+        for keyword in schema.keys() & {"anyOf", "oneOf"}:
+            options = [branch for part in schema[keyword] for branch in self._branches(part, place, entered)]
+            self._spend(len(options) ** 2 // 16 if keyword == "oneOf" else 0)
+            if keyword == "oneOf" and not all(
+                _disjoint(a, b) for i, a in enumerate(options) for b in options[:i]
+            ):
+                self.relaxed.append(f"{place}: the branches of oneOf may overlap")
+            factors.append(options)
+        own = {key: value for key, value in schema.items() if key not in ("$ref", "allOf", "anyOf", "oneOf")}
+        branches = [own]
+        for factor in factors:
+            self._spend(len(branches) * len(factor))
+            branches = [_merge(first, second) for first in branches for second in factor]
+        return [*branches, {"type": "null"}] if schema.get("nullable") is True else branches
+
+    def _spend(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > MAX_NODES:
+            raise _Unsupported(f"the schema has more than {MAX_NODES} parts")
+
+    def _ways(self, schema: Json, place: str, end: str, tags: Tags | None) -> list[Grammar]:
+        if (values := _values(schema)) is not None:
+            if tags:
+                raise _Unsupported("enum can't be enforced on all arguments at once")
+            rest = {key: value for key, value in schema.items() if key not in ("enum", "const")}
+            valid = [value for value in values if is_valid(value, rest, self._root)]
+            return [text + end for value in valid for text in _spellings(value, bare=bool(end))]
+        for keyword in _UNENFORCED:
+            if schema.get(keyword, False) is not False:
+                self.relaxed.append(f"{place}: {keyword} can't be enforced while decoding")
+        if not schema.keys() - _ANNOTATIONS and not end:
+            return [ANY]
+        ways: list[Grammar] = []
+        for kind in _types(schema):
+            way: Grammar
+            match kind:
+                case "string" if end:
+                    if schema.keys() & {"pattern", "minLength", "maxLength"}:
+                        self.relaxed.append(f"{place}: this call format can't bound a string argument")
+                    ways.append(["scan", end, [], False])
+                    continue
+                case "string":
+                    way = ["seq", '"', self._characters(schema, place), '"']
+                case "object":
+                    way = self._object(schema, place, tags)
+                case "array":
+                    way = self._array(schema, place)
+                case "number" | "integer":
+                    way = _number(schema, kind == "integer")
+                case "boolean":
+                    way = ["alt", "true", "false"]
+                case _:
+                    way = "null"
+            ways.append(["seq", way, end] if end else way)
+        return ways
+
+    def _characters(self, schema: Json, place: str) -> Grammar:
+        least, most = _counts(schema, "minLength", "maxLength")
+        if (pattern := schema.get("pattern")) is not None:
+            try:
+                if time.monotonic() > self._deadline:
+                    raise ValueError("the request's time for compiling patterns is spent")
+                return ["dfa", self._patterns.compile(str(pattern), least, most)]
+            except ValueError as error:
+                self.relaxed.append(f"{place}: pattern can't be enforced: {error}")
+        return ["characters", least, most]
+
+    def _array(self, schema: Json, place: str) -> Grammar:
+        least, most = _counts(schema, "minItems", "maxItems")
+        leading, items = schema.get("prefixItems", []), schema.get("items", True)
+        if isinstance(items, list):  # the tuple form before draft 2020-12
+            leading, items = items, schema.get("additionalItems", True)
+        if len(leading) > MAX_DEPTH:
+            raise _Unsupported(f"it has more than {MAX_DEPTH} prefixItems")
+        if items is False:
+            most = len(leading) if most is None else min(most, len(leading))
+            if least > most:
+                raise _Unsupported("no value is valid")
+        leading = leading[:most]
+        item = ANY if items is False else self.value(items, f"{place}/items")
+        if not leading:
+            return ["seq", "[", GAP, ["repeat", item, _COMMA, least, most], GAP, "]"]
+        more = None if most is None else most - len(leading)
+        body: Grammar = ["repeat", ["seq", _COMMA, item], "", max(least - len(leading), 0), more]
+        for index in reversed(range(len(leading))):
+            body = [
+                "seq",
+                _COMMA if index else "",
+                self.value(leading[index], f"{place}/prefixItems/{index}"),
+                body,
+            ]
+            body = body if index < least else ["alt", body, ""]
+        return ["seq", "[", GAP, body, GAP, "]"]
+
+    def _object(self, schema: Json, place: str, tags: Tags | None) -> Grammar:
+        declared, required = schema.get("properties") or {}, schema.get("required") or []
+        if not isinstance(required, list):  # draft 3 had `"required": true` on the property itself
+            required = []
+        extra = schema.get("additionalProperties", not (self._closed and "properties" in schema))
+        if "patternProperties" in schema:
+            extra = True
+        properties = declared | {
+            name: schema.get("additionalProperties", True) for name in required if name not in declared
+        }
+        end = tags.value_end if tags else ""
+
+        def member(key: Grammar, value: Any, path: str) -> Grammar:
+            grammar = self.value(value, f"{place}/{path}", end=end)
+            if tags:
+                return ["seq", tags.key_start, key, spaced(tags.value_start), grammar, GAP]
+            return ["seq", '"', key, '":', GAP, grammar]
+
+        members = []
+        for name, value in properties.items():
+            if value is not False or name in required:
+                key = name if tags else json.dumps(name, ensure_ascii=False)[1:-1]
+                members.append([member(key, value, f"properties/{name}"), name in required])
+        other = None
+        # Between tags a free key can't be told from a declared one, so only a free-form object has them.
+        if extra is not False and not (tags and properties):
+            free = ["key", list(properties)] if properties else ["characters", 0, None]
+            other = member(["regex", r"[^<>\s]{1,128}"] if tags else free, extra, "additionalProperties")
+        if tags:
+            return ["bag", members, other, ""]
+        return ["seq", "{", GAP, ["bag", members, other, _COMMA], GAP, "}"]
+
+
+def _types(schema: Json) -> list[str]:
+    kinds = schema.get("type", _TYPES)
+    kinds = [kinds] if isinstance(kinds, str) else list(kinds)
+    if unknown := [kind for kind in kinds if kind not in _TYPES]:
+        raise _Unsupported(f"{unknown[0]!r} is not a JSON type")
+    return [kind for kind in kinds if kind != "integer" or "number" not in kinds]
+
+
+def _values(schema: Json) -> list[Any] | None:
+    if "const" in schema:
+        return [schema["const"]] if schema["const"] in schema.get("enum", [schema["const"]]) else []
+    return list(schema["enum"]) if "enum" in schema else None
+
+
+def _spellings(value: Any, bare: bool) -> list[str]:
+    if bare and isinstance(value, str):
+        return [value]
+    compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return list(dict.fromkeys([json.dumps(value, ensure_ascii=False), json.dumps(value), compact]))
+
+
+def _counts(schema: Json, low: str, high: str) -> tuple[int, int | None]:
+    least, most = max(int(schema.get(low, 0)), 0), schema.get(high)
+    if most is not None and int(most) < least:
+        raise _Unsupported(f"{high} is less than {low}")
+    return least, None if most is None else int(most)
+
+
+def _is_number(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float)
+
+
+def _number(schema: Json, integer: bool) -> Grammar:
+    def bound(closed: str, exclusive: str, inward: int) -> list[Any] | None:
+        # In draft 4 the exclusive keyword is a flag on the other one.
+        bounds = [(schema.get(closed), schema.get(exclusive) is True), (schema.get(exclusive), True)]
+        given = [(value * inward, flag) for value, flag in bounds if _is_number(value)]
+        return [repr(max(given)[0] * inward), max(given)[1]] if given else None
+
+    low, high = bound("minimum", "exclusiveMinimum", 1), bound("maximum", "exclusiveMaximum", -1)
+    if low is None and high is None:
+        return ["regex", _INTEGER if integer else _NUMBER]
+    numbers = number_range(low, high, integer)
+    inverted = numbers.low is not None and numbers.high is not None and numbers.low > numbers.high
+    if inverted or not any(numbers.expand("")):
+        raise _Unsupported("no number is within its bounds")
+    return ["range", low, high, integer]
+
+
+def _merge(first: Json, second: Json) -> Json:
+    """A schema that holds where both do."""
+    merged = first | second
+    for key in (first.keys() & second.keys()) - _ANNOTATIONS - _OBJECT_KEYS:
+        a, b = first[key], second[key]
+        if a == b:
+            continue
+        if key == "type":
+            sides = [
+                {*kinds, *(["integer"] if "number" in kinds else [])}
+                for kinds in map(_types, (first, second))
+            ]
+            merged[key] = sorted(sides[0] & sides[1])
+        elif key == "required":
+            merged[key] = list(dict.fromkeys(a + b))
+        elif key == "enum":
+            merged[key] = [value for value in a if value in b]
+        elif key == "items":
+            merged[key] = {"allOf": [a, b]}
+        elif key.startswith(("min", "exclusiveMin", "max", "exclusiveMax")):
+            merged[key] = max(a, b) if "min" in key.lower() else min(a, b)
+        elif key in ("const", "pattern", "prefixItems"):
+            raise _Unsupported(f"two different {key} keywords apply at once")
+    if first.keys() & _OBJECT_KEYS and second.keys() & _OBJECT_KEYS:
+
+        def both(name: str | None) -> Any:
+            parts = [
+                s.get("properties", {}).get(name, s.get("additionalProperties", True))
+                for s in (first, second)
+            ]
+            parts = [part for part in parts if part is not True]
+            return False if False in parts else parts[0] if len(parts) == 1 else {"allOf": parts}
+
+        merged["properties"] = {
+            name: both(name) for side in (first, second) for name in side.get("properties", {})
+        }
+        if "additionalProperties" in merged:
+            merged["additionalProperties"] = both(None)
+    return merged
+
+
+def _disjoint(first: Json, second: Json) -> bool:
+    """True if the types, the values or a required discriminator show that nothing fits both."""
+    shared = _types(_merge({"type": _types(first)}, {"type": _types(second)}))
+    a, b = _values(first), _values(second)
+    if not shared or (a is not None and b is not None and not any(value in b for value in a)):
+        return True
+    return shared == ["object"] and any(
+        _disjoint(first.get("properties", {}).get(name, {}), second.get("properties", {}).get(name, {}))
+        for name in first.get("required", ())
+        if name in second.get("required", ())
+    )

@@ -1,0 +1,160 @@
+"""The turns that were served, and which of them a request continues."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from warmline.server.planner.encoding import Piece
+from warmline.server.planner.memory import Chain, Charge, Meter
+from warmline.server.planner.view import Head, View
+from warmline.server.turn import Message, Tool, Turn, digest
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One turn. It shares its history and its tokens with the turn before."""
+
+    id: str  # of the reply
+    lease: str
+    conversation: str
+    client_id: str
+    length: int  # messages in the history
+    tokens: int  # in the prompt
+    history: Chain[Message]
+    pieces: Chain[Piece]
+    view: View
+    view_before: View  # without this turn's own notes: where a retry starts
+    settled: int  # messages that the turn before had cached
+    reply: Message
+    generated: "array[int]"
+    finished: bool  # by a stop token, so `generated` is the whole reply and ends with that token
+    vouched: bool  # its history holds a call id that we issued
+    rival: str  # the lease of a line that this one replaces, if this one goes on
+    written: int  # tokens that the engine had computed when it ended
+    leased_until: float
+    charge: Charge
+
+    def issued(self, message: Message) -> bool:
+        return not {call.id for call in self.reply.calls}.isdisjoint(call.id for call in message.calls)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A request's history as a hash chain: `links[n]` stands for its first n messages."""
+
+    turn: Turn
+    head: Head
+    history: tuple[Message, ...]
+    links: list[bytes]
+
+    @classmethod
+    def of(cls, turn: Turn, head: Head, history: tuple[Message, ...]) -> "Lineage":
+        links = [digest(turn.tenant, turn.model, turn.prefix, str(turn.sampling.get("cache_salt")))]
+        for message in history:
+            links.append(digest(links[-1], message.identity))
+        return cls(turn, head, history, links)
+
+    def following(self, entry: Entry) -> Message | None:
+        """The message that stands where the entry's reply would."""
+        return self.history[entry.length] if entry.length < len(self.history) else None
+
+    def vouched(self, entry: Entry) -> bool:
+        following = self.following(entry)
+        return entry.vouched or (following is not None and entry.issued(following))
+
+    def proves(self, entry: Entry) -> bool:
+        """Whether the request shows that it comes from whoever made the entry."""
+        return self.vouched(entry) or bool(entry.client_id and entry.client_id == self.turn.conversation)
+
+
+class Ledger:
+    """Keys are hashes that start from the tenant, so no look-up can cross tenants."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.meter = Meter()
+        self._limit = limit_bytes
+        self._entries: OrderedDict[Entry, list[Hashable]] = OrderedDict()
+        self._index: dict[Hashable, Entry] = {}
+        self._heads: WeakValueDictionary[bytes, Head] = WeakValueDictionary()
+
+    def head(self, tenant: str, system: tuple[Message, ...], tools: tuple[Tool, ...]) -> Head:
+        spelled = repr((system, tools))
+        key = digest(tenant, spelled)
+        # Parsed schemas take several times the memory of their text.
+        return self._heads.get(key) or self._heads.setdefault(
+            key, Head(system, tools, Charge(self.meter, 4 * len(spelled)))
+        )
+
+    def add(self, entry: Entry, lineage: Lineage) -> None:
+        turn = lineage.turn
+        keys = [
+            *_ancestor_keys(lineage, entry.length, entry.reply),
+            *_trace_keys(lineage.links[0], [*lineage.history[-2:], entry.reply]),
+            (turn.tenant, "reply", entry.id),
+        ]
+        if turn.conversation:
+            keys += _conversation_keys(lineage)
+        self._entries[entry] = keys
+        self._index.update(dict.fromkeys(keys, entry))
+        while self.meter.used > self._limit and self._entries:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        entry, keys = self._entries.popitem(last=False)
+        for key in keys:
+            if self._index.get(key) is entry:
+                del self._index[key]
+
+    def parents(self, lineage: Lineage) -> list[Entry]:
+        """The turns with the longest history that the request begins with, likeliest first."""
+        for length in range(len(lineage.history), 0, -1):
+            if lineage.links[length] in self._index:
+                following = lineage.history[length] if length < len(lineage.history) else None
+                return list(dict.fromkeys(self._found(_ancestor_keys(lineage, length, following))))
+        return []
+
+    def last_seen(self, lineage: Lineage, after: int) -> Entry | None:
+        """The conversation's latest turn, when the history past `after` messages no longer leads to it."""
+        keys = _trace_keys(lineage.links[0], lineage.history[after:])
+        return next(self._found([*keys, *_conversation_keys(lineage)]), None)
+
+    def by_reply(self, tenant: str, reply_id: str) -> Entry | None:
+        return self._index.get((tenant, "reply", reply_id))
+
+    def _found(self, keys: Sequence[Hashable]) -> Iterator[Entry]:
+        return (self._index[key] for key in keys if key in self._index)
+
+
+def _ancestor_keys(lineage: Lineage, length: int, reply: Message | None) -> list[Hashable]:
+    """Many conversations can begin alike, so each way to tell them apart has a key."""
+    link, conversation = lineage.links[length], lineage.turn.conversation
+    system = digest(lineage.head.text)
+    head = digest(system, *sorted(lineage.head.toolset))
+    keys: list[Hashable | None] = [
+        reply and reply.calls and (link, reply.identity),
+        conversation and (link, conversation, system),
+        conversation and (link, conversation),
+        reply and (link, head, reply.meaning),
+        (link, head),
+        reply and (link, reply.meaning),
+        (link, system),
+        link,
+    ]
+    return [key for key in keys if key]
+
+
+def _trace_keys(scope: bytes, messages: Sequence[Message]) -> list[Hashable]:
+    """Newest first: calls that we issued, and pairs of neighbouring messages."""
+    keys: list[Hashable] = []
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        keys += [(scope, "call", call.id) for call in message.calls[:1]]
+        keys += [(scope, messages[index - 1].identity, message.identity)] if index else []
+    return keys
+
+
+def _conversation_keys(lineage: Lineage) -> list[Hashable]:
+    scope, conversation = lineage.links[0], lineage.turn.conversation
+    return [(scope, "id", conversation, digest(lineage.head.text)), (scope, "id", conversation)]

@@ -1,0 +1,62 @@
+"""Structures that share what is common, and know how much memory is alive."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass
+class Meter:
+    used: int = 0
+
+
+class Charge:
+    """Counts on a meter for as long as something refers to it, so shared data counts once."""
+
+    __slots__ = ("_meter", "_size")
+
+    def __init__(self, meter: Meter, size: int) -> None:
+        self._meter, self._size = meter, size
+        meter.used += size
+
+    def __del__(self) -> None:
+        self._meter.used -= self._size
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Chain(Generic[T]):
+    """A list that shares its beginning with the list that it was made from."""
+
+    before: "Chain[T] | None"
+    items: tuple[T, ...]
+    charge: Charge
+
+
+def unchain(chain: Chain[T] | None) -> list[T]:
+    links = []
+    while chain:
+        links.append(chain.items)
+        chain = chain.before
+    return [item for items in reversed(links) for item in items]
+
+
+def extend(chain: Chain[T] | None, items: Iterable[T], meter: Meter, size: int = 0) -> Chain[T]:
+    """`size` is what the items hold, if they don't count it themselves."""
+    added = tuple(items)
+    return Chain(chain, added, Charge(meter, 200 + 8 * len(added) + size))
+
+
+def rechain(chain: Chain[T] | None, items: list[T], meter: Meter) -> Chain[T]:
+    """A chain of `items` that shares the longest beginning that it can with `chain`."""
+    links = []
+    while chain:
+        links.append(chain)
+        chain = chain.before
+    length = 0
+    for link in reversed(links):
+        if tuple(items[length : length + len(link.items)]) != link.items:
+            break
+        chain, length = link, length + len(link.items)
+    return extend(chain, items[length:], meter)

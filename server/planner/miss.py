@@ -1,0 +1,107 @@
+"""Why a prompt wasn't served from the cache."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from warmline.server.planner.encoding import flatten
+from warmline.server.planner.ledger import Entry, Lineage
+from warmline.server.planner.memory import unchain
+from warmline.server.planner.view import View
+from warmline.server.turn import Message
+
+Cause = Literal[
+    "cold", "evicted", "system_changed", "tools_changed", "messages_changed", "template", "reduced"
+]
+
+
+@dataclass(frozen=True)
+class Miss:
+    cause: Cause
+    where: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A prompt beside an earlier turn. Counts are in tokens."""
+
+    shared: int  # the beginning that is the same
+    reusable: int  # what would be the same, had nothing changed
+    earlier_prompt: int
+    cause: Cause  # of the difference between `shared` and `reusable`
+    where: str
+
+    def miss(self, cached: int, block: int) -> Miss | None:
+        """Only whole blocks are cached, so a loss within the last one is none."""
+        lost = self.reusable // block * block - cached
+        # Sliding-window and hybrid models keep no state inside a reply, so only the prompt counts as evicted.
+        evicted = min(self.shared, self.earlier_prompt - 1) // block * block - cached
+        changed = self.reusable // block * block - max(self.shared // block * block, cached)
+        if max(evicted, changed) <= 0:
+            return None
+        return Miss("evicted", "", lost) if evicted > changed else Miss(self.cause, self.where, lost)
+
+    def change(self, block: int) -> Miss | None:
+        """The miss if nothing is evicted."""
+        return self.miss(self.shared // block * block, block)
+
+
+def shared_length(first: "array[int]", second: "array[int]") -> int:
+    size = min(len(first), len(second))
+    different = np.flatnonzero(np.asarray(first)[:size] != np.asarray(second)[:size])
+    return int(different[0]) if len(different) else size
+
+
+def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") -> Comparison:
+    prompt = flatten(unchain(earlier.pieces))
+    # The engine never computes a reply's last token, and always computes a prompt's last.
+    before = prompt + earlier.generated[:-1]
+    shared = min(shared_length(before, tokens), len(tokens) - 1)
+    reusable = min(len(before), len(tokens) - 1)
+
+    def because(cause: Cause, where: str, reusable: int = reusable) -> Comparison:
+        return Comparison(shared, reusable, len(prompt), cause, where)
+
+    if shared == reusable:
+        return because("template", "")
+    head, told = lineage.head, earlier.view.told
+    if view.shown is not earlier.view.shown or view.born != earlier.view.born:
+        if head.text != told.text:
+            return because("system_changed", head.where)
+        if head.tools != told.tools or repr(head.tools) != repr(told.tools):
+            return because("tools_changed", _first_tool(lineage, earlier))
+    for old, new in zip([*unchain(earlier.history), earlier.reply], lineage.history, strict=False):
+        if old.meaning != new.meaning:
+            return because("messages_changed", f"{new.where}{_field(old, new)}")
+    if (
+        view.shown is not earlier.view.shown
+        or view.notes[: len(earlier.view_before.notes)] != earlier.view_before.notes
+    ):
+        return because(
+            "system_changed" if head.toolset == view.shown.toolset else "tools_changed", head.where
+        )
+    if len(lineage.history) <= earlier.length:  # a retry or a step back: the rest is no longer wanted
+        return because("template", "", shared)
+    return because("template", lineage.history[earlier.length].where)
+
+
+def _first_tool(lineage: Lineage, earlier: Entry) -> str:
+    pairs = enumerate(zip(earlier.view.told.tools, lineage.head.tools, strict=False))
+    return next((f"tools[{index}]" for index, (old, new) in pairs if repr(old) != repr(new)), "tools")
+
+
+def _field(old: Message, new: Message) -> str:
+    if not new.where.endswith("]") or old.role != new.role:
+        return ""
+    if old.text.strip() != new.text.strip():
+        return ".content"
+    return (
+        ".reasoning"
+        if old.reasoning.strip() != new.reasoning.strip()
+        else ".tool_calls"
+        if new.calls
+        else ".content"
+    )

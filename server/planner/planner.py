@@ -1,0 +1,281 @@
+"""Plans a turn, and records it once it is served. For one thread at a time."""
+
+import secrets
+from array import array
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from warmline.server.config import PlannerSettings
+from warmline.server.masking.policy import Mask
+from warmline.server.planner import roles, values
+from warmline.server.planner.encoding import Encoder, flatten
+from warmline.server.planner.layout import Layout, Layouts
+from warmline.server.planner.ledger import Entry, Ledger, Lineage
+from warmline.server.planner.memory import Charge, extend, rechain
+from warmline.server.planner.miss import Comparison, Miss, compare
+from warmline.server.planner.probe import probe
+from warmline.server.planner.prompt import Prompt, Prompter
+from warmline.server.planner.template import Template
+from warmline.server.planner.view import Annotator, Note, View
+from warmline.server.turn import Change, Message, TooLong, Turn
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of the engine, in tokens."""
+
+    context: int
+    block: int
+    cache: int | None = None  # None if unknown, as with an offload tier
+
+
+@dataclass(frozen=True)
+class Plan:
+    tokens: "array[int]"
+    conversation: str
+    changes: tuple[Change, ...]
+    breakpoints: tuple[tuple[int, float], ...]  # tokens, and seconds to keep them
+    lease: str
+    lineage: Lineage
+    prompt: Prompt
+    view: View
+    view_before: View
+    settled: int
+    parent: Entry | None  # the turn whose history this one begins with
+    previous: Entry | None  # the conversation's last turn; not the parent if history was rewritten
+    cold: bool  # laid out afresh, since the cache had lost it anyway
+
+    @property
+    def continues(self) -> Entry | None:
+        """The turn whose blocks this one takes over."""
+        return self.parent if self.parent and self.parent.conversation == self.conversation else None
+
+    @property
+    def rival(self) -> str:
+        """The lease of a line that this one may be replacing. A side request has other instructions."""
+        previous = self.previous
+        rewrites = (
+            previous and previous is not self.parent and previous.view.told.text == self.lineage.head.text
+        )
+        return previous.lease if previous and rewrites else ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the engine made of a plan."""
+
+    reply_id: str
+    reply: Message
+    generated: Sequence[int]
+    finished: bool
+    cached: int
+
+
+class Planner:
+    def __init__(
+        self,
+        template: Template,
+        limits: Limits,
+        settings: PlannerSettings,
+        *,
+        can_mask: bool,
+        stops: Collection[int] = (),
+        think_end: str = "</think>",
+        clock: Callable[[], datetime] = datetime.now,
+    ) -> None:
+        self.traits = probe(template, stops)
+        self.ledger = Ledger(settings.ledger_mb << 20)
+        self.encoder = Encoder(template.tokenizer, self.traits, self.ledger.meter)
+        self._prompter = Prompter(template, self.traits, self.encoder, limits.context - 1, think_end)
+        self._layouts = Layouts(self.traits, self._count)
+        self._limits, self._settings, self._can_mask, self._clock = limits, settings, can_mask, clock
+        self._written = 0
+        values.warm_up()
+
+    def plan(self, turn: Turn, mask: Mask, *, counting: bool = False) -> Plan:
+        """When only `counting` tokens, nothing is learned and any length is accepted."""
+        system, history = roles.split_head(turn.messages, self.traits)
+        shown = self.traits.tools != "not shown"
+        tools = tuple(tool for tool in turn.tools if shown and not tool.deferred)
+        lineage = Lineage.of(turn, self.ledger.head(turn.tenant, system, tools), history)
+
+        parents = self.ledger.parents(lineage)
+        for parent in parents if turn.prefix != "off" else ():
+            if not self._is_cold(parent) and (plan := self._continued(lineage, mask, parent)):
+                return plan
+        plan = self._afresh(lineage, mask, parents[0] if parents else None, learn=not counting)
+        if len(plan.tokens) >= self._limits.context and not counting:
+            raise TooLong(len(plan.tokens), self._limits.context - 1)
+        return plan
+
+    def _continued(self, lineage: Lineage, mask: Mask, parent: Entry) -> Plan | None:
+        """The parent's prompt and an appended remainder, if the promises allow that."""
+        retry = parent.length == len(lineage.history)
+        before, settled = (parent.view_before, parent.settled) if retry else (parent.view, parent.length)
+        annotator = self._annotator(lineage, settled)
+        view = annotator.instructions(before, lineage.head)
+        view = view and annotator.tools(view, lineage.head, self._can_mask)
+        if view is None or (view.private and not lineage.proves(parent)):
+            return None
+        view = annotator.dates(replace(view, told=lineage.head), self._dates())
+        if lineage.turn.prefix == "exact" and (view.notes or view.private):
+            return None
+        view = self._announce(annotator, view, lineage, mask)
+        if view.note_tokens > self._settings.note_tokens and len(view.notes) > len(before.notes):
+            return None
+        plan = self._plan(
+            lineage, view, before, settled, parent, self._prompter.stable(lineage, view, parent)
+        )
+        return plan if len(plan.tokens) < self._limits.context else None
+
+    def _afresh(self, lineage: Lineage, mask: Mask, parent: Entry | None, learn: bool) -> Plan:
+        turn, head = lineage.turn, lineage.head
+        layout = Layout(head.system, head.tools)
+        is_new = not any(message.role == "assistant" for message in lineage.history)
+        if turn.prefix == "stable" and is_new and not (parent and lineage.proves(parent)):
+            layout = self._layouts.arrange(turn.tenant, head.system, head.tools, learn)
+        moved = (Note(0, layout.moved, Change("varying_part_moved", head.where), 0),) if layout.moved else ()
+        before = View(
+            shown=self.ledger.head(turn.tenant, layout.system, layout.tools),
+            told=head,
+            known={tool.name: tool for tool in layout.tools},
+            allowed=frozenset(tool.name for tool in head.tools),
+            born=self._clock(),
+            dates=self._dates(),
+            notes=moved,
+        )
+        view = self._announce(self._annotator(lineage, 0), before, lineage, mask)
+        plain = turn.prefix == "off"
+        prompt = (
+            self._prompter.plain(lineage, view) if plain else self._prompter.stable(lineage, view, parent)
+        )
+        plan = self._plan(lineage, view, before, 0, parent, prompt)
+        return replace(plan, cold=parent is not None and self._is_cold(parent))
+
+    def _annotator(self, lineage: Lineage, settled: int) -> Annotator:
+        """Notes go last, but before a new question or a prefill, which the model should see last."""
+        position = len(lineage.history) - lineage.turn.prefill
+        if position > settled and lineage.history[position - 1].role == "user":
+            position -= 1
+        return Annotator(position, self._count)
+
+    def _announce(self, annotator: Annotator, view: View, lineage: Lineage, mask: Mask) -> View:
+        """With no choice of tool to make, there is nothing to tell, and the prompt stays as it is."""
+        if lineage.turn.prefix != "stable" or mask.mode == "none" or mask.named or not view.known:
+            return view
+        deferred = [tool.name for tool in lineage.turn.tools if tool.deferred]
+        return annotator.allowed(view, [tool.name for tool in mask.tools], deferred)
+
+    def _plan(
+        self, lineage: Lineage, view: View, before: View, settled: int, parent: Entry | None, prompt: Prompt
+    ) -> Plan:
+        turn, head = lineage.turn, lineage.head
+        changes = [note.change for note in view.notes] + prompt.changes
+        if view.known.keys() - {tool.name for tool in head.tools}:
+            changes.append(Change("tool_kept_and_masked", "tools"))
+        if view.shown.toolset == head.toolset and repr(view.shown.tools) != repr(head.tools):
+            changes.append(Change("tool_order_kept", "tools"))
+        previous = self._previous(lineage, parent)
+        # Without an id, a conversation is known by a reply that came back or a history that went on.
+        related = previous if previous and previous.length and len(lineage.history) > 1 else None
+        return Plan(
+            tokens=flatten(prompt.pieces),
+            conversation=turn.conversation
+            or (related.conversation if related else f"conv_{secrets.token_hex(12)}"),
+            changes=tuple(dict.fromkeys(changes)),
+            breakpoints=tuple(
+                (self._offset(prompt, view, lineage, point.message), point.ttl_s)
+                for point in turn.breakpoints
+            ),
+            lease=secrets.token_hex(8),
+            lineage=lineage,
+            prompt=prompt,
+            view=view,
+            view_before=before,
+            settled=settled,
+            parent=parent,
+            previous=previous,
+            cold=False,
+        )
+
+    def _offset(self, prompt: Prompt, view: View, lineage: Lineage, index: int) -> int:
+        """A template interleaves the head's parts, so a breakpoint anywhere in the head keeps all of it."""
+        index -= len(lineage.turn.messages) - len(lineage.history)
+        if index >= 0:
+            return prompt.offset_after(lineage.history[index].text, -1)
+        texts = [message.text for message in view.shown.system] + [
+            tool.name for tool in view.shown.tools[-1:]
+        ]
+        return max((prompt.offset_after(text, 0) for text in texts), default=0)
+
+    def _previous(self, lineage: Lineage, parent: Entry | None) -> Entry | None:
+        shared = parent.length if parent else 0
+        replies = [index for index, message in enumerate(lineage.history) if message.role == "assistant"]
+        if parent and replies[-1:] == [shared]:
+            return parent
+        last = None if parent and shared == len(lineage.history) else self.ledger.last_seen(lineage, shared)
+        # A request for a title is no conversation's last turn.
+        if last and (replies or last.view.told.tools or last.view.told.text == lineage.head.text):
+            return last
+        # Two conversations that only begin with the same words have lost nothing to each other.
+        strangers = parent and parent.client_id and lineage.turn.conversation not in ("", parent.client_id)
+        return None if strangers and not replies else parent
+
+    def _is_cold(self, entry: Entry) -> bool:
+        """The engine has filled its whole cache since, and no lease protects the entry."""
+        flushed = self._limits.cache is not None and self._written - entry.written > self._limits.cache
+        return flushed and self._clock().timestamp() > entry.leased_until
+
+    def _dates(self) -> tuple[str, ...]:
+        return tuple(self._clock().strftime(form) for form in self.traits.dates)
+
+    def _count(self, text: str) -> int:
+        return len(self.encoder.tokens(text))
+
+    def miss(self, plan: Plan, cached: int) -> Miss | None:
+        block = self._limits.block
+        if plan.previous is None:
+            lost = (len(plan.tokens) - 1) // block * block - cached
+            return Miss("cold", "", len(plan.tokens) - cached) if lost > 0 or not cached else None
+        miss = self.compare(plan, plan.previous).miss(cached, block)
+        return Miss("evicted", "", miss.tokens) if miss and plan.cold else miss
+
+    def compare(self, plan: Plan, earlier: Entry) -> Comparison:
+        return compare(earlier, plan.lineage, plan.view, plan.tokens)
+
+    def record(self, plan: Plan, outcome: Outcome, lease_s: float = 0) -> None:
+        """`lease_s` is how long the scheduler may keep a turn that has no breakpoint."""
+        lineage, parent, meter = plan.lineage, plan.parent, self.ledger.meter
+        self._written += len(plan.tokens) - outcome.cached + len(outcome.generated)
+        added = lineage.history[parent.length if parent else 0 :]
+        size = sum(map(_size, added)) + 2 * sum(len(note.text) for note in plan.view.notes[-3:])
+        entry = Entry(
+            id=outcome.reply_id,
+            lease=plan.lease,
+            conversation=plan.conversation,
+            client_id=lineage.turn.conversation,
+            length=len(lineage.history),
+            tokens=len(plan.tokens),
+            history=extend(parent.history if parent else None, added, meter, size),
+            pieces=rechain(parent.pieces if parent else None, plan.prompt.pieces, meter),
+            view=plan.view,
+            view_before=plan.view_before,
+            settled=plan.settled,
+            reply=outcome.reply,
+            generated=array("I", outcome.generated),
+            finished=outcome.finished and not lineage.turn.prefill,
+            vouched=parent is not None and lineage.vouched(parent),
+            rival=plan.rival,
+            written=self._written,
+            leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),
+            charge=Charge(
+                meter, 4000 + _size(outcome.reply) + 4 * len(outcome.generated) + 8 * len(plan.view.notes)
+            ),
+        )
+        self.ledger.add(entry, lineage)
+
+
+def _size(message: Message) -> int:
+    texts = (message.text, message.reasoning, *(repr(call.arguments) for call in message.calls))
+    return 800 + sum(text.__sizeof__() for text in texts)

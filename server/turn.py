@@ -1,0 +1,140 @@
+"""A request, whichever protocol it came in."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import xxhash
+
+Json = dict[str, Any]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+Mode = Literal["auto", "required", "none"]
+Prefix = Literal["off", "exact", "stable"]
+
+
+class Refusal(Exception):
+    """A request that can't be served. The text names the cause and goes to the client."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.status = param, status
+
+
+class TooLong(Refusal):
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
+        self.tokens, self.limit = tokens, limit
+
+
+def digest(*parts: str | bytes) -> bytes:
+    state = xxhash.xxh3_128()
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        state.update(len(data).to_bytes(8))
+        state.update(data)
+    return state.digest()
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: Json
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str, ...] = ()
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # of the call that a tool result answers
+    name: str = ""
+    failed: bool = False  # the client marked this result as an error
+    media: tuple[Json, ...] = ()  # all parts in Chat's form, if one of them is not text
+    where: str = field(default="", compare=False)  # its place in the request, such as "input[3]"
+
+    @cached_property
+    def text(self) -> str:
+        return "\n".join(self.parts)
+
+    @property
+    def instructs(self) -> bool:
+        return self.role in ("system", "developer")
+
+    @cached_property
+    def meaning(self) -> bytes:
+        """The same for a reply that a client trimmed, respaced or gave other ids."""
+        text = self.text.strip() if self.role == "assistant" else self.text
+        calls = (json.dumps([call.name, call.arguments], sort_keys=True) for call in self.calls)
+        return digest(self.role, text, self.reasoning.strip(), *calls)
+
+    @cached_property
+    def identity(self) -> bytes:
+        return digest(self.meaning, self.name, self.call_id, *(call.id for call in self.calls))
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    deferred: bool = False  # defined in mid-history, so not part of the head
+
+    @cached_property
+    def meaning(self) -> bytes:
+        """The same in any key order."""
+        return digest(self.name, self.description or "", json.dumps(self.parameters, sort_keys=True))
+
+    def definition(self) -> Json:
+        """As vLLM hands it to a chat template."""
+        function: Json = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        if self.strict is not None:
+            function["strict"] = self.strict
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the request's own fields say about calls."""
+
+    mode: Mode = "auto"
+    names: tuple[str, ...] | None = None  # None for all tools
+    named: bool = False  # exactly one call, to the one tool in `names`
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Breakpoint:
+    message: int  # the prefix through this message; -1 for the tools alone
+    ttl_s: float
+
+
+@dataclass(frozen=True)
+class Change:
+    """Something that the model sees, or may do, differently from what the request said."""
+
+    kind: str
+    where: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    choice: Choice = Choice()
+    tenant: str = ""
+    model: str = ""
+    conversation: str = ""  # the client's id, which is only a hint
+    prefix: Prefix = "stable"
+    breakpoints: tuple[Breakpoint, ...] = ()
+    prefill: bool = False  # the last message is the beginning of the reply
+    prewarm: bool = False
+    stream: bool = False
+    compare_with: str | None = None  # the id of a reply, to diagnose a miss against
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # Chat fields that go to vLLM as they are
+    changes: tuple[Change, ...] = ()  # made while reading the request
