@@ -72,11 +72,12 @@ def from_regex(pattern: str) -> Lexeme:
 
     Tokens come later and lazily (see `Suffixes`), since a token may span several lexemes.
     """
-    # Without the anchor, `a|ab` would stop at its first alternative.
-    index = Index(f"(?:{pattern})$", _byte_vocabulary())
+    # Without the anchor, `a|ab` would stop at its first alternative. outlines refuses an anchor that
+    # can be met before any byte, so one byte goes first and is skipped.
+    index = Index(f"#(?:{pattern})$", _byte_vocabulary())
     transitions, final = index.get_transitions(), index.get_final_states()
     return Lexeme.explore(
-        index.get_initial_state(),
+        transitions.get(index.get_initial_state(), {}).get(ord("#"), DEAD),
         lambda state: [edge for edge in sorted(transitions.get(state, {}).items()) if edge[0] < 256],
         final.__contains__,
     )

@@ -1,5 +1,6 @@
 """Puts our grammars on vLLM's path for structured output."""
 
+import logging
 import re
 from concurrent.futures import wait
 from typing import Any
@@ -13,6 +14,8 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 from warmline.kernels.guide import Guide, Guides
 from warmline.kernels.vocabulary import Vocabulary
 from warmline.scheduler.hints import Hints
+
+logger = logging.getLogger("vllm.warmline")
 
 _BRIEF_S = 0.005  # a known grammar is ready within this, and then needn't sit out a step
 
@@ -57,7 +60,11 @@ class Masks:
 
         def build() -> GuideGrammar:
             stops = request.sampling_params.all_stop_token_ids
-            return GuideGrammar(self._guides.start(hints.grammar or "", stops, hints.prefill))
+            try:
+                return GuideGrammar(self._guides.start(hints.grammar or "", stops, hints.prefill))
+            except Exception:
+                logger.exception("A mask could not be built")  # vLLM drops the cause
+                raise
 
         future = self._manager.executor.submit(build)
         wait([future], _BRIEF_S)

@@ -59,3 +59,7 @@ def run(argv: Sequence[str]) -> None:
 
     config = config.model_copy(update={"prefix": args.prefix or config.prefix})
     serve(["--help=all"] if args.vllm_help else rest, config, args.data_dir)
+
+
+if __name__ == "__main__":
+    main()

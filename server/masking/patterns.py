@@ -61,10 +61,25 @@ class PatternCompiler:
 def _compile(pattern: str, least: int, most: int | None) -> Lexeme:
     # JSON Schema's classes are ASCII and Rust's are Unicode. A pattern may match anywhere in the text.
     pattern = re.sub(r"\\(.)", lambda match: _ASCII_CLASSES.get(match[1], match[0]), pattern)
-    lexeme = from_regex(f"(?s:.)*(?:{pattern})(?s:.)*")
+    # outlines takes no `^`. It holds for a match at the start, and fails for one further on.
+    first, later = (_without_carets(pattern, stand_in) for stand_in in ("", r"[^\s\S]"))
+    lexeme = from_regex(f"(?:{first}|(?s:.)+(?:{later}))(?s:.)*")
     if least or most is not None:
         lexeme = _intersect(lexeme, from_regex(f"(?s:.){{{least},{'' if most is None else most}}}"))
     return _escaped(lexeme)
+
+
+def _without_carets(pattern: str, stand_in: str) -> str:
+    def replace(match: re.Match[str]) -> str:
+        if match[0] in (r"\A", r"\b", r"\B"):
+            raise ValueError(f"{match[0]} is not supported")
+        if match[0] != "^":
+            return match[0]
+        if not re.search(r"(?:^|\|)(?:\((?:\?\w*[:)])?)*$", pattern[: match.start()]):
+            raise ValueError("^ is supported only at the start of an alternative")
+        return stand_in
+
+    return re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]|\^", replace, pattern)
 
 
 def _intersect(first: Lexeme, second: Lexeme) -> Lexeme:

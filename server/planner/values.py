@@ -24,7 +24,8 @@ def _calendar() -> tuple[str, str]:
         for widths in (*locale.days.values(), *locale.months.values()):
             full |= {name.lower() for name in widths["wide"].values()}
             short |= {name.lower().rstrip(".") for name in widths["abbreviated"].values()}
-        short |= {locale.day_periods["format"]["wide"][half].lower() for half in ("am", "pm")}
+        for names in locale.day_periods["format"].values():
+            short |= {names[half].lower() for half in ("am", "pm") if half in names}
 
     def pattern(names: set[str]) -> str:
         by_initial: dict[str, list[str]] = {}

@@ -1,0 +1,99 @@
+"""Samples as figures, and figures as a table and a plot."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from warmline.benchmarks.replay import Sample
+
+
+@dataclass(frozen=True)
+class Figures:
+    turns: int
+    errors: int
+    first_error: str
+    hit_rate: float
+    prefill_tokens: int
+    output_tokens: int
+    # Of the turns after a conversation's first, which no cache can serve.
+    ttft_p50_s: float
+    ttft_p90_s: float
+    ttft_p99_s: float
+    first_turn_ttft_p50_s: float
+    turns_per_minute: float
+    output_tokens_per_s: float
+
+
+Results = Mapping[str, Mapping[str, Figures]]  # by workload, then by server; the first server is the baseline
+
+
+def summarise(samples: Sequence[Sample], seconds: float) -> Figures:
+    served = [sample for sample in samples if not sample.error]
+    prompt, cached = sum(s.prompt for s in served), sum(s.cached for s in served)
+    output = sum(sample.output for sample in served)
+    firsts = [sample.first_token_s for sample in served if not sample.turn] or [0.0]
+    later = [sample.first_token_s for sample in served if sample.turn] or firsts
+    p50, p90, p99 = np.percentile(later, [50, 90, 99]).tolist()
+    return Figures(
+        turns=len(served),
+        errors=len(samples) - len(served),
+        first_error=next((sample.error for sample in samples if sample.error), ""),
+        hit_rate=cached / max(prompt, 1),
+        prefill_tokens=prompt - cached,
+        output_tokens=output,
+        ttft_p50_s=p50,
+        ttft_p90_s=p90,
+        ttft_p99_s=p99,
+        first_turn_ttft_p50_s=float(np.median(firsts)),
+        turns_per_minute=60 * len(served) / seconds,
+        output_tokens_per_s=output / seconds,
+    )
+
+
+def table(results: Results) -> Table:
+    grid = Table("workload", "server", box=box.MARKDOWN)
+    for title in ("errors", "hit rate", "prefilled", "first token p50 / p90 / p99", "sooner", "turns/min", "ratio"):
+        grid.add_column(title, justify="right")
+    for workload, servers in results.items():
+        base = next(iter(servers.values()))
+        for server, own in servers.items():
+            # Servers that refused different requests did different work.
+            comparable = own is not base and own.turns and not (own.errors or base.errors)
+            grid.add_row(
+                Text(workload),
+                Text(server),
+                str(own.errors),
+                f"{own.hit_rate:.1%}",
+                f"{own.prefill_tokens:,}",
+                f"{own.ttft_p50_s:.2f} / {own.ttft_p90_s:.2f} / {own.ttft_p99_s:.2f} s",
+                f"{base.ttft_p50_s / own.ttft_p50_s:.1f}x" if comparable else "",
+                f"{own.turns_per_minute:.1f}",
+                f"{own.turns_per_minute / base.turns_per_minute:.2f}x" if comparable else "",
+            )
+    return grid
+
+
+def plot(results: Results, path: Path) -> None:
+    panels = {
+        "ttft_p50_s": "First token, median (s)",
+        "prefill_tokens": "Tokens prefilled",
+        "turns_per_minute": "Turns a minute",
+    }
+    figure = Figure(figsize=(12, 1.6 + 0.6 * len(results)), layout="constrained")
+    servers = list(next(iter(results.values())))
+    height, places = 0.8 / len(servers), np.arange(len(results))
+    for axes, (key, title) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
+        for index, server in enumerate(servers):
+            values = [getattr(row[server], key) for row in results.values()]
+            bars = axes.barh(places + index * height, values, height, label=server)
+            axes.bar_label(bars, fmt="{:,.0f}" if key == "prefill_tokens" else "{:.2f}", padding=2)
+        axes.set_yticks(places + 0.4 - height / 2, list(results), parse_math=False)
+        axes.set(title=title, xmargin=0.2, ylim=(len(results) - height / 2, -height))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(servers))
+    figure.savefig(path, dpi=110)

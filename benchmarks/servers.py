@@ -1,0 +1,58 @@
+"""Starts Warmline or stock vLLM on a free loopback port, with the same defaults."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import httpx
+
+COMMANDS = {
+    "stock": [sys.executable, "-P", "-m", "warmline.server.engine.launch"],
+    "warmline": [sys.executable, "-P", "-m", "warmline.server.cli", "serve"],
+}
+_START_S = 3600  # the first start downloads the weights
+_STOP_S = 30
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextmanager
+def running(command: Sequence[str], cwd: str | None = None) -> Iterator[str]:
+    """The URL of a healthy server. Raises RuntimeError with the end of its log if it doesn't start."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        process = subprocess.Popen(
+            [*command, "--port", str(port)], stdout=log, stderr=log, cwd=cwd, start_new_session=True
+        )
+        try:
+            deadline = time.monotonic() + _START_S
+            while not _is_healthy(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"the server did not start. Its log ends:\n{log.read()[-4000:]}")
+                time.sleep(0.5)
+            yield url
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_S)
+            with suppress(ProcessLookupError):  # its workers, in the group that we made for it
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,155 @@
+"""Conversations to replay. Their histories are fixed, so every server gets the same requests."""
+
+import json
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from warmline.server.config import describe
+from warmline.server.recording import read_recording
+
+Json = dict[str, Any]
+
+_WORDS = (
+    "the order was placed on time and sent from our main store with two more items still in stock but one "
+    "price did not match so support will check each record before any refund is paid back to this customer"
+).split()  # one token each, in the tokenizers that we know
+_AREAS = ("order", "invoice", "ticket", "customer", "shipment", "refund")
+_KEPT_HEADERS = {
+    *("x-session-id", "session-id", "thread-id", "x-claude-code-session-id", "x-claude-code-agent-id"),
+    *("anthropic-version", "anthropic-beta"),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    body: Json
+    path: str = "/v1/chat/completions"
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+Conversation = list[Step]
+
+
+def _clock(step: Step, turn: int) -> Step:
+    first, *rest = step.body["messages"]
+    now = datetime(2026, 3, 2, 9, 0) + timedelta(seconds=47 * turn)
+    first = first | {"content": f"Current time: {now:%Y-%m-%d %H:%M:%S}\n{first['content']}"}
+    return replace(step, body=step.body | {"messages": [first, *rest]})
+
+
+def _tools(step: Step, turn: int) -> Step:
+    """In turn: one tool fewer, another order, and one tool more."""
+    tools = list(step.body["tools"])
+    added = [_tool(f"report_{number}") for number in range(turn // 3)]
+    if turn % 3 == 1:
+        del tools[turn // 3 % len(tools)]
+    elif turn % 3 == 2:
+        tools.reverse()
+    return replace(step, body=step.body | {"tools": [*added, *tools]})
+
+
+EVENTS: dict[str, Callable[[Step, int], Step]] = {"clean": lambda step, _: step, "clock": _clock, "tools": _tools}
+
+
+def disturbed(conversations: Iterable[Conversation], event: str) -> list[Conversation]:
+    return [[EVENTS[event](step, turn) for turn, step in enumerate(steps)] for steps in conversations]
+
+
+def generated(count: int, turns: int, history: int, result: int, seed: str) -> list[Conversation]:
+    """Agents that start with about `history` tokens, and get a result of `result` tokens at each turn."""
+    tools = [_tool(area) for area in _AREAS]
+    conversations = []
+    for number in range(count):
+        name = f"{seed}-{number}"
+        draw = random.Random(name)
+        messages: list[Json] = [
+            {"role": "system", "content": "You work at a shop's help desk. Look records up before you answer."},
+            {"role": "user", "content": f"Case {name}. Find out what happened.\n{_text(draw, history - 600)}"},
+        ]
+        steps = []
+        for turn in range(turns):
+            steps.append(Step({"messages": list(messages), "tools": tools, "prompt_cache_key": name}))
+            arguments = json.dumps({"id": draw.randrange(1000)})
+            function = {"name": f"get_{draw.choice(_AREAS)}", "arguments": arguments}
+            call = {"id": f"call{turn:05}", "type": "function", "function": function}
+            messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": _text(draw, result)})
+        conversations.append(steps)
+    return conversations
+
+
+def _text(draw: random.Random, tokens: int) -> str:
+    return " ".join(draw.choices(_WORDS, k=max(tokens, 1)))
+
+
+def _tool(area: str) -> Json:
+    number = {"type": "integer", "description": f"The number of the {area}"}
+    parameters = {"type": "object", "properties": {"id": number}, "required": ["id"]}
+    function = {"name": f"get_{area}", "description": f"Look up one {area}.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+class _Message(BaseModel, extra="allow"):
+    role: str
+
+
+class _Run(BaseModel):
+    traj: list[_Message]
+
+
+def read_json(path: Path, shape: Any) -> Any:
+    """Raises ValueError with the file and the place in it."""
+    try:
+        return TypeAdapter(shape).validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        raise ValueError(f"{path}: {describe(error)}") from None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def files_in(path: Path, *suffixes: str) -> list[Path]:
+    if not path.exists():
+        raise ValueError(f"{path}: there is no such file or folder")
+    found = [file for file in sorted(path.iterdir()) if file.suffix.lower() in suffixes] if path.is_dir() else [path]
+    if not found:
+        raise ValueError(f"{path}: there is no {' or '.join(suffixes)} file in it")
+    return found
+
+
+def replayed(path: Path) -> list[Conversation]:
+    """A recording (.jsonl), tau-bench's runs (.json, beside a tools.json), or a folder of either."""
+    conversations = []
+    for file in files_in(path, ".jsonl", ".json"):
+        if file.suffix.lower() != ".json":
+            conversations.append(_recorded(file))
+        elif file.name.lower() != "tools.json":
+            conversations += _runs(file)
+    if not any(conversations):
+        raise ValueError(f"{path}: there is no conversation in it")
+    return [steps for steps in conversations if steps]
+
+
+def _recorded(file: Path) -> Conversation:
+    """A recording's own keys are never sent on."""
+    return [
+        Step(request.body, request.path, {k: v for k, v in request.headers.items() if k in _KEPT_HEADERS})
+        for request in read_recording(file)
+        if not request.path.endswith("count_tokens")
+    ]
+
+
+def _runs(file: Path) -> list[Conversation]:
+    runs, tools = read_json(file, list[_Run]), read_json(file.with_name("tools.json"), list[Json])
+    conversations = []
+    for number, run in enumerate(runs):
+        messages = [message.model_dump() for message in run.traj]
+        ends = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+        shared = {"tools": tools, "prompt_cache_key": f"{file.stem}-{number}"}
+        conversations.append([Step({"messages": messages[:end], **shared}) for end in ends])
+    return conversations
