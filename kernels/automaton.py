@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from warmline.kernels.grammar import Literal, Node, Progress, Run
-from warmline.kernels.lexeme import DEAD
+from warmline.kernels.lexeme import DEAD, MAX_STATES
 from warmline.kernels.vocabulary import Row, Suffixes, Tokens, Vocabulary
 
 MAX_STACKS = 4096  # an ambiguous schema can double its readings at each level; past this the rest are dropped
@@ -54,6 +57,23 @@ class Automaton:
                 return None
             state = following
         return state
+
+    def alike_bytes(self, state: State) -> tuple[list[int], NDArray[np.intp]]:
+        """An example of each kind of byte that the state treats alike, and each byte's kind."""
+        marks, pending = np.zeros(256, np.int64), list(state.stacks)
+        for stack in pending:
+            special: list[int] = []
+            if isinstance(stack.node, Literal):
+                special = [stack.node.text[stack.progress]]
+            elif isinstance(stack.node, Run):
+                by_target = marks * (MAX_STATES + 1) + stack.node.lexeme.edges[stack.progress.state] + 1
+                marks = np.unique(by_target, return_inverse=True)[1]
+                special = [text[0] for text in stack.progress.banned]
+                pending += self._ready(stack.below) if _may_end(stack) else ()
+            for byte in special:
+                marks[byte] = 256 + byte
+        _, examples, kinds = np.unique(marks, return_index=True, return_inverse=True)
+        return examples.tolist(), kinds
 
     def _push(self, node: Node, progress: Any, below: Stack) -> Stack:
         key = (node, progress, below)

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 
 from warmline.kernels.automaton import State, TokenAutomaton
 from warmline.kernels.grammar import Grammar, build
+from warmline.kernels.table import Table
+from warmline.kernels.tabulate import tabulate
 from warmline.kernels.vocabulary import Row, Vocabulary
 
 MAX_CACHE_BYTES = 256 << 20
@@ -56,11 +58,18 @@ class Guides:
         self._automaton = TokenAutomaton(vocabulary)
 
     def start(self, grammar: Grammar, stops: Collection[int], prefill: str = "") -> Guide:
+        automaton, state = self._enter(grammar, prefill)
+        automaton.row(state)
+        return Guide(automaton, state, stops)
+
+    def table(self, grammar: Grammar, stops: Collection[int], prefill: str = "") -> Table:
+        return tabulate(*self._enter(grammar, prefill), stops)
+
+    def _enter(self, grammar: Grammar, prefill: str) -> tuple[TokenAutomaton, State]:
         if self._automaton.nbytes > MAX_CACHE_BYTES:
             self._automaton = TokenAutomaton(self._automaton.vocabulary)
         automaton = self._automaton
         state = automaton.step(automaton.start(build(grammar)), prefill.encode())
         if state is None:
             raise ValueError("the grammar refuses the prefill")
-        automaton.row(state)
-        return Guide(automaton, state, stops)
+        return automaton, state

@@ -6,7 +6,6 @@ from typing import Any
 from warmline.kernels.grammar import Grammar
 
 ACTION = "warmline"
-DEVICE_ARGUMENT = "warmline"  # in `extra_args`, which is all that a logits processor sees of a request
 
 
 @dataclass(frozen=True)

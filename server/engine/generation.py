@@ -15,7 +15,8 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.parser import ParserManager
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
-from warmline.scheduler.hints import ACTION, DEVICE_ARGUMENT, Hints
+from warmline.scheduler.hints import ACTION, Hints
+from warmline.scheduler.settings import Settings
 from warmline.server.config import describe
 from warmline.server.engine.assembly import Assembly
 from warmline.server.engine.ranks import Ranks
@@ -54,7 +55,7 @@ class Tap:
             "0.1", request_id, [KvHintAction(request_id, ACTION, "1", payload)]
         )
         if self._hints.finite:
-            params.extra_args = (params.extra_args or {}) | {DEVICE_ARGUMENT: payload}
+            params.extra_args = (params.extra_args or {}) | {Settings.from_environment().device_argument: payload}
         with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
             async with aclosing(self._client.generate(prompt, params, request_id, **options)) as outputs:
                 async for output in outputs:
@@ -138,8 +139,6 @@ class Engine:
                 if key not in ("response_format", "structured_outputs")
             }
             body["skip_special_tokens"] = False
-        if DEVICE_ARGUMENT in (body.get("vllm_xargs") or ()):
-            raise Refusal(f"vllm_xargs.{DEVICE_ARGUMENT} is the server's own", "vllm_xargs")
 
         # With the prompt made and the calls ours to read, vLLM needs neither the history nor the tools.
         needed = job.tokens is None or job.reader is None

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from secrets import token_hex
 
 from warmline.scheduler.settings import Settings
 from warmline.server.config import Config
@@ -126,7 +127,7 @@ def _install(args: Namespace, config: Config, folder: Path) -> None:
             *(args.logits_processors or ()),
             "warmline.scheduler.processor:MaskProcessor",
         ]
-    Settings(**config.scheduler.model_dump(), gauges=folder).to_environment()
+    Settings(**config.scheduler.model_dump(), gauges=folder, device_argument=token_hex(16)).to_environment()
 
 
 async def _run(args: Namespace, expect_plugin: bool) -> None:

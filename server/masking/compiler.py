@@ -7,14 +7,14 @@ from functools import lru_cache
 
 from warmline.kernels.automaton import Automaton
 from warmline.kernels.grammar import Grammar, build, piece
-from warmline.server.masking.formats import GAP, CallFormat, spaced
+from warmline.server.masking.formats import GAP, CallFormat, Tags, spaced
 from warmline.server.masking.patterns import PatternCompiler
 from warmline.server.masking.policy import Mask
-from warmline.server.masking.schema import Compiled, any_json, compile_schema
+from warmline.server.masking.schema import Compiled, compile_schema
 from warmline.server.turn import Json, Refusal, Tool
 
 PATTERN_SECONDS = 5.0  # for all new patterns of one request
-FINITE_DEPTH = 6
+FINITE_DEPTH = 5
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class MaskCompiler:
 
     def _arguments(self, tool: Tool, finite: bool) -> Compiled:
         if finite:
-            return _finite_object() if not self.format.tags else self._finite_members()
+            return _finite_arguments(self.format.tags)
         # OpenAI reads absent parameters as an empty list of them.
         schema = tool.parameters if tool.parameters is not None else {"additionalProperties": False}
         compiled = self._schema(
@@ -106,9 +106,6 @@ class MaskCompiler:
         if tool.strict and compiled.relaxed:
             raise Refusal(f"tool {tool.name!r} is strict, but at {compiled.relaxed[0]}", "tools")
         return compiled
-
-    def _finite_members(self) -> Compiled:
-        return Compiled(self._schema('{"type": "object"}', False, True).grammar, ("#: any members",))
 
     def _answer(self, schema: Json) -> Grammar:
         compiled = self._schema(json.dumps(schema), True, False)
@@ -128,10 +125,19 @@ class MaskCompiler:
         return prefill[start:].lstrip()
 
 
-@lru_cache(maxsize=1)
-def _finite_object() -> Compiled:
-    rules: dict[str, Grammar] = {"0": ["alt", *any_json("")[1][1:]]}
-    for depth in range(1, FINITE_DEPTH):
-        members, others = any_json(["rule", str(depth - 1)])
-        rules[str(depth)] = ["alt", members, *others]
-    return Compiled(piece(any_json(["rule", str(FINITE_DEPTH - 1)])[0], rules), ("#: any object",))
+@lru_cache
+def _finite_arguments(tags: Tags | None) -> Compiled:
+    """Any arguments. Each level of nesting doubles the states, so spacing and counting are kept simple."""
+    space, string = ["regex", " ?"], ["seq", '"', ["characters", 0, None], '"']
+    number, comma = ["regex", r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"], ["seq", ",", space]
+    root: Grammar = ""
+    rules: dict[str, Grammar] = {"0": ["alt", string, number, "true", "false", "null"]}
+    for depth in range(FINITE_DEPTH):
+        value = ["rule", str(depth)]
+        root = ["seq", "{", ["repeat", ["seq", string, ":", space, value], comma, 0, None], "}"]
+        rules[str(depth + 1)] = ["alt", ["rule", "0"], root, ["seq", "[", ["repeat", value, comma, 0, None], "]"]]
+    if tags:
+        text = ["scan", tags.value_end, [], False]
+        member = ["seq", tags.key_start, ["regex", r"[^<>\s]+"], spaced(tags.value_start), text, GAP]
+        root = ["repeat", member, "", 0, None]
+    return Compiled(piece(root, rules), ("#: any object",))

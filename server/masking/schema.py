@@ -50,16 +50,15 @@ def compile_schema(
     return Compiled(piece(root, compiler.rules), tuple(dict.fromkeys(compiler.relaxed)))
 
 
-def any_json(value: Grammar) -> tuple[Grammar, list[Grammar]]:
-    """Any object whose values are `value`, and the other kinds of JSON value."""
-    string = ["seq", '"', ["characters", 0, None], '"']
+def _any_json() -> Grammar:
+    value, string = ["rule", "any"], ["seq", '"', ["characters", 0, None], '"']
     members = ["repeat", ["seq", string, spaced(":~"), value], _COMMA, 0, None]
     array = ["seq", "[", GAP, ["repeat", value, _COMMA, 0, None], GAP, "]"]
-    return ["seq", "{", GAP, members, GAP, "}"], [array, string, ["regex", _NUMBER], "true", "false", "null"]
+    kinds = [["seq", "{", GAP, members, GAP, "}"], array, string, ["regex", _NUMBER], "true", "false", "null"]
+    return piece(value, {"any": ["alt", *kinds]})
 
 
-_OBJECT, _OTHERS = any_json(["rule", "any"])
-ANY = piece(["rule", "any"], {"any": ["alt", _OBJECT, *_OTHERS]})
+ANY = _any_json()
 
 
 class _Compiler:

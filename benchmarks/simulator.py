@@ -1,0 +1,184 @@
+"""Runs traces through a scheduler on a virtual clock. Hits are real; times are a model."""
+
+import heapq
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from warmline.benchmarks.traces import BLOCK, Trace
+from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
+from warmline.scheduler.adapter import WarmlineScheduler
+from warmline.scheduler.hints import Hints
+from warmline.scheduler.settings import Settings
+
+# An 8B model on an H100.
+_STEP_S = 1e-3
+_FLOPS, _FLOPS_A_TOKEN, _FLOPS_ATTENDED = 5e14, 16e9, 524_288
+_BYTES_A_SECOND, _WEIGHT_BYTES, _TOKEN_BYTES = 3e12, 16e9, 128 << 10
+_HOST_BYTES_A_SECOND = 25e9
+
+
+@dataclass(frozen=True)
+class Setup:
+    policy: str  # a key of `SCHEDULERS`
+    conversations: int  # at once; when one ends, the next trace begins
+    kv_tokens: int
+    cap: int | None = None  # conversations let in; the others wait for one of them to end
+    cpu_tokens: int = 0
+    settings: Settings = field(default_factory=Settings)
+
+
+class LongestPrefixFirst(Scheduler):
+    """Sorts the queue whenever a request comes or goes."""
+
+    _sorted = (0, 0)
+
+    def schedule(self) -> Any:
+        state = (len(self.requests), len(self.waiting))
+        if state != self._sorted or self.finished_req_ids:
+            find = self.kv_cache_manager.coordinator.find_longest_cache_hit
+            order = sorted(self.waiting, key=lambda request: -find(request.block_hashes, request.num_tokens - 1)[1])
+            self.waiting.clear()
+            self.waiting.extend(order)
+            self._sorted = state
+        return super().schedule()
+
+
+class TracedWarmline(WarmlineScheduler):
+    """A trace says that a reply called a tool, but not which."""
+
+    def _called_tool(self, request: Any, hints: Hints) -> str:
+        return "tool" if request.calls else ""
+
+
+SCHEDULERS = {"stock": Scheduler, "longest_prefix": LongestPrefixFirst, "warmline": TracedWarmline}
+
+
+class Simulation:
+    def __init__(self, traces: Sequence[Trace], setup: Setup) -> None:
+        self._traces, self._setup = traces, setup
+        self.now = 0.0
+        kind: Any = SCHEDULERS[setup.policy]
+        if setup.policy == "warmline":
+            kind = partial(kind, settings=setup.settings, clock=lambda: self.now)
+        self._scheduler = make_scheduler(kind, [attention(BLOCK)], setup.kv_tokens // BLOCK)
+        self._due: list[tuple[float, int, int, float]] = []  # when, trace, turn, and since when it has waited
+        self._active: dict[str, tuple[int, int]] = {}
+        self._unanswered: dict[str, float] = {}
+        self._unbegun = deque(range(len(traces)))
+        self._outside: deque[tuple[int, float]] = deque()
+        self._inside = 0
+        self._host: OrderedDict[bytes, None] = OrderedDict()  # the CPU tier, least recently used first
+        self._loadable: dict[str, int] = {}
+        self._waits: list[float] = []
+        self._prefilled = self._loaded = 0
+
+    def run(self) -> dict[str, float]:
+        for _ in range(self._setup.conversations):
+            self._begin()
+        while self._due or self._active:
+            while self._due and self._due[0][0] <= self.now:
+                self._send(*heapq.heappop(self._due)[1:])
+            if self._active:
+                self._step()
+            else:
+                self.now = self._due[0][0]
+        p50, p99, worst = np.percentile(self._waits, [50, 99, 100]).round(2).tolist()
+        return {
+            "makespan_s": round(self.now, 1),
+            "prefill_tokens": self._prefilled,
+            "loaded_tokens": self._loaded,
+            "ttft_p50_s": p50,
+            "ttft_p99_s": p99,
+            "ttft_max_s": worst,
+        }
+
+    def _begin(self) -> None:
+        if self._unbegun:
+            self._outside.append((self._unbegun.popleft(), self.now))
+        if self._outside and self._inside < (self._setup.cap or len(self._traces)):
+            number, since = self._outside.popleft()
+            self._inside += 1
+            heapq.heappush(self._due, (self.now, number, 0, since))
+
+    def _send(self, number: int, index: int, since: float) -> None:
+        turn, name = self._traces[number][index], f"{number}/{index}"
+        request = make_request(name, turn.prompt, turn.output, turn.hashes, BLOCK, self._hints(number, index))
+        request.calls = turn.calls
+        self._active[name], self._unanswered[name] = (number, index), since
+        self._scheduler.add_request(request)
+
+    def _hints(self, number: int, index: int) -> Hints:
+        """What the front end would send. None of it looks ahead."""
+        trace = self._traces[number]
+
+        def rival(turn: int) -> str:
+            return f"{number}/{turn - 1}" if turn and trace[turn].parent != turn - 1 else ""
+
+        parent = trace[index].parent
+        return Hints(
+            conversation=str(number),
+            lease=f"{number}/{index}",
+            may_return=True,
+            continues="" if parent is None else f"{number}/{parent}",
+            history_tokens=0 if parent is None else trace[parent].prompt,
+            rival=rival(index),
+            supersedes="" if parent is None else rival(parent),
+        )
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        step = scheduler.schedule()
+        requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
+        if not requests and not step.preempted_req_ids:  # all are held: nothing changes for a while
+            self.now = min(self.now + 0.1, self._due[0][0]) if self._due else self.now + 0.1
+        else:
+            self.now += self._seconds(requests, step)
+        scheduler.update_from_output(step, sampled(scheduler, step))
+        for request in requests:
+            if request.num_output_tokens and request.request_id in self._unanswered:
+                self._waits.append(self.now - self._unanswered.pop(request.request_id))
+            if request.is_finished():
+                self._finish(request)
+
+    def _seconds(self, requests: Sequence[Any], step: Any) -> float:
+        flops = context = loaded = 0.0
+        for request in requests:
+            end = request.num_computed_tokens
+            start = end - step.num_scheduled_tokens[request.request_id]
+            if end - start > 1 or end <= request.num_prompt_tokens:
+                copied = min(max(self._in_host(request) - start, 0), end - start)
+                start, loaded = start + copied, loaded + copied
+                self._prefilled += end - start
+                self._loaded += copied
+            flops += (end - start) * (_FLOPS_A_TOKEN + _FLOPS_ATTENDED * (start + end) / 2)
+            context += end
+        memory = (_WEIGHT_BYTES + _TOKEN_BYTES * context) / _BYTES_A_SECOND
+        return _STEP_S + max(flops / _FLOPS, memory, loaded * _TOKEN_BYTES / _HOST_BYTES_A_SECOND)
+
+    def _in_host(self, request: Any) -> int:
+        if request.request_id not in self._loadable:
+            hashes = request.block_hashes[: (request.num_prompt_tokens - 1) // BLOCK]
+            held = next((at for at, block in enumerate(hashes) if block not in self._host), len(hashes))
+            self._loadable[request.request_id] = held * BLOCK
+        return self._loadable[request.request_id]
+
+    def _finish(self, request: Any) -> None:
+        if self._setup.cpu_tokens:
+            for block in reversed(request.block_hashes):
+                self._host[block] = None
+                self._host.move_to_end(block)
+            while len(self._host) * BLOCK > self._setup.cpu_tokens:
+                self._host.popitem(last=False)
+        number, index = self._active.pop(request.request_id)
+        if index + 1 < len(self._traces[number]):
+            due = self.now + self._traces[number][index + 1].pause_s
+            heapq.heappush(self._due, (due, number, index + 1, due))
+        else:
+            self._inside -= 1
+            self._begin()
