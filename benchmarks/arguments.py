@@ -34,8 +34,12 @@ def _named_url(text: str) -> tuple[str, str]:
 
 
 def add_server_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("servers", "Without --url, each is started in turn, with any other flags.")
-    group.add_argument("--url", type=_named_url, action="append", metavar="[NAME=]URL", help="a running server")
+    group = parser.add_argument_group(
+        "servers", "Without --url, each is started in turn, with any other flags."
+    )
+    group.add_argument(
+        "--url", type=_named_url, action="append", metavar="[NAME=]URL", help="a running server"
+    )
     group.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"), help="default: $VLLM_API_KEY")
     group.add_argument("--model", help="the model to start the servers with")
     group.add_argument("--config", type=Path, metavar="FILE.toml", help="Warmline's settings")
@@ -53,7 +57,10 @@ def servers(
             parser.error("two servers have the same name")
         yield from ((name, nullcontext(url)) for name, url in args.url)
         return
-    own = {"stock": shlex.split(args.stock_flags), "warmline": ["--config", str(args.config)] * bool(args.config)}
+    own = {
+        "stock": shlex.split(args.stock_flags),
+        "warmline": ["--config", str(args.config)] * bool(args.config),
+    }
     for name, command in COMMANDS.items():
         yield name, running([*command, *filter(None, [args.model]), *flags, *own[name]])
 

@@ -29,7 +29,9 @@ class Question:
 def read_questions(file: Path) -> list[Question]:
     """The answers are under the same name in possible_answer/. Raises ValueError."""
     try:
-        answers = {row["id"]: row["ground_truth"][0] for row in _rows(file.parent / "possible_answer" / file.name)}
+        answers = {
+            row["id"]: row["ground_truth"][0] for row in _rows(file.parent / "possible_answer" / file.name)
+        }
         return [
             Question(
                 row["question"][0][-1]["content"],

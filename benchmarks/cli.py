@@ -34,7 +34,10 @@ def run(argv: Sequence[str]) -> None:
         args.out.mkdir(parents=True, exist_ok=True)
         for server, context in servers(parser, args, flags):
             console.print(f"Waiting for {server}")
-            with context as url, Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
+            with (
+                context as url,
+                Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar,
+            ):
                 for name, figures in asyncio.run(_measure(url, server, work, args, bar)).items():
                     results.setdefault(name, {})[server] = figures
     except (OSError, ValueError, RuntimeError) as error:
@@ -43,7 +46,9 @@ def run(argv: Sequence[str]) -> None:
         raise SystemExit(f"warmline: {error.request.url}: {error}") from None
 
     show(report.table(results))
-    figures_json = {name: {server: asdict(own) for server, own in row.items()} for name, row in results.items()}
+    figures_json = {
+        name: {server: asdict(own) for server, own in row.items()} for name, row in results.items()
+    }
     (args.out / "results.json").write_text(json.dumps(figures_json, indent=2) + "\n")
     report.plot(results, args.out / "results.png")
     console.print(f"Wrote {args.out / 'results.json'} and {args.out / 'results.png'}")
@@ -77,7 +82,9 @@ def _parser() -> argparse.ArgumentParser:
 def _workloads(args: argparse.Namespace) -> dict[str, list[Conversation]]:
     work = {}
     for event in args.workload or ([] if args.replay else EVENTS):
-        made = workloads.generated(args.conversations or 2, args.turns or 4, args.history, args.result_tokens, event)
+        made = workloads.generated(
+            args.conversations or 2, args.turns or 4, args.history, args.result_tokens, event
+        )
         work[event] = workloads.disturbed(made, event)
     for path in args.replay:
         read = [steps[: args.turns] for steps in workloads.replayed(path)[: args.conversations]]

@@ -58,7 +58,15 @@ def summarise(samples: Sequence[Sample], seconds: float) -> Figures:
 
 def table(results: Results) -> Table:
     grid = Table("workload", "server", box=box.MARKDOWN)
-    for title in ("errors", "hit rate", "prefilled", "first token p50 / p90 / p99", "sooner", "turns/min", "ratio"):
+    for title in (
+        "errors",
+        "hit rate",
+        "prefilled",
+        "first token p50 / p90 / p99",
+        "sooner",
+        "turns/min",
+        "ratio",
+    ):
         grid.add_column(title, justify="right")
     for workload, servers in results.items():
         base = next(iter(servers.values()))

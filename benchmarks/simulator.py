@@ -42,7 +42,9 @@ class LongestPrefixFirst(Scheduler):
         state = (len(self.requests), len(self.waiting))
         if state != self._sorted or self.finished_req_ids:
             find = self.kv_cache_manager.coordinator.find_longest_cache_hit
-            order = sorted(self.waiting, key=lambda request: -find(request.block_hashes, request.num_tokens - 1)[1])
+            order = sorted(
+                self.waiting, key=lambda request: -find(request.block_hashes, request.num_tokens - 1)[1]
+            )
             self.waiting.clear()
             self.waiting.extend(order)
             self._sorted = state

@@ -53,7 +53,9 @@ def _turns(trace: _Trace, name: str) -> Trace:
     for number, request in enumerate(trace.requests):
         ids = request.hash_ids[: request.prompt // BLOCK]
         ids += [-1 - number] * (request.prompt // BLOCK - len(ids))
-        hashes = [(f"tools {at}" if at < shared else f"{name} {at} {id}").encode() for at, id in enumerate(ids)]
+        hashes = [
+            (f"tools {at}" if at < shared else f"{name} {at} {id}").encode() for at, id in enumerate(ids)
+        ]
         gap = request.t - trace.requests[number - 1].t if request.think_time is None else request.think_time
         turns.append(
             TraceTurn(

@@ -25,7 +25,11 @@ _CONTEXT = 1 << 21
 
 @cache
 def _config() -> Any:
-    shape = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": _CONTEXT}
+    shape = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "max_position_embeddings": _CONTEXT,
+    }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape))
         config = VllmConfig(
@@ -73,7 +77,10 @@ def make_request(
         known, whole = len(request.block_hashes), request.num_tokens // block
         if known == whole:
             return []
-        return [*hashes[known:whole], *(f"{name} {at}".encode() for at in range(max(known, len(hashes)), whole))]
+        return [
+            *hashes[known:whole],
+            *(f"{name} {at}".encode() for at in range(max(known, len(hashes)), whole)),
+        ]
 
     return Request(
         request_id=name,

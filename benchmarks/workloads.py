@@ -54,7 +54,11 @@ def _tools(step: Step, turn: int) -> Step:
     return replace(step, body=step.body | {"tools": [*added, *tools]})
 
 
-EVENTS: dict[str, Callable[[Step, int], Step]] = {"clean": lambda step, _: step, "clock": _clock, "tools": _tools}
+EVENTS: dict[str, Callable[[Step, int], Step]] = {
+    "clean": lambda step, _: step,
+    "clock": _clock,
+    "tools": _tools,
+}
 
 
 def disturbed(conversations: Iterable[Conversation], event: str) -> list[Conversation]:
@@ -69,8 +73,14 @@ def generated(count: int, turns: int, history: int, result: int, seed: str) -> l
         name = f"{seed}-{number}"
         draw = random.Random(name)
         messages: list[Json] = [
-            {"role": "system", "content": "You work at a shop's help desk. Look records up before you answer."},
-            {"role": "user", "content": f"Case {name}. Find out what happened.\n{_text(draw, history - 600)}"},
+            {
+                "role": "system",
+                "content": "You work at a shop's help desk. Look records up before you answer.",
+            },
+            {
+                "role": "user",
+                "content": f"Case {name}. Find out what happened.\n{_text(draw, history - 600)}",
+            },
         ]
         steps = []
         for turn in range(turns):
@@ -116,7 +126,11 @@ def read_json(path: Path, shape: Any) -> Any:
 def files_in(path: Path, *suffixes: str) -> list[Path]:
     if not path.exists():
         raise ValueError(f"{path}: there is no such file or folder")
-    found = [file for file in sorted(path.iterdir()) if file.suffix.lower() in suffixes] if path.is_dir() else [path]
+    found = (
+        [file for file in sorted(path.iterdir()) if file.suffix.lower() in suffixes]
+        if path.is_dir()
+        else [path]
+    )
     if not found:
         raise ValueError(f"{path}: there is no {' or '.join(suffixes)} file in it")
     return found

@@ -21,7 +21,9 @@ _STATES, _ROWS = 2048, 64
 
 
 @triton.jit
-def _apply_bitmask(logits: tl.tensor, bitmask: tl.tensor, words: tl.tensor, vocabulary: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _apply_bitmask(
+    logits: tl.tensor, bitmask: tl.tensor, words: tl.tensor, vocabulary: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0)
     mask_block(logits + row * vocabulary, bitmask + row * words, words, vocabulary, BLOCK)
 
@@ -40,18 +42,26 @@ def _microseconds(work: Callable[[], None], repeats: int) -> float:
 def compare(size: int, vocabulary: int, repeats: int) -> tuple[float, float]:
     """Microseconds for a step of `size` sequences: vLLM's way, then ours."""
     on_gpu = torch.cuda.is_available()
-    device, draw, words = torch.device("cuda" if on_gpu else "cpu"), np.random.default_rng(0), -(-vocabulary // 32)
+    device, draw, words = (
+        torch.device("cuda" if on_gpu else "cpu"),
+        np.random.default_rng(0),
+        -(-vocabulary // 32),
+    )
     # As in a real grammar, a row allows nearly all tokens or nearly none.
     share = np.where(np.arange(_ROWS) % 2, 0.99, 0.001)[:, None]
     rows = np.packbits(draw.random((_ROWS, words * 32)) < share, axis=1).view(np.int32)
     table = Table(
-        draw.integers(_STATES, size=(_STATES, 256), dtype=np.int32), np.arange(_STATES, dtype=np.int32) % _ROWS, rows
+        draw.integers(_STATES, size=(_STATES, 256), dtype=np.int32),
+        np.arange(_STATES, dtype=np.int32) % _ROWS,
+        rows,
     )
     tables = Tables([draw.bytes(length) for length in draw.integers(1, 10, vocabulary)], size, device)
     for slot in range(size):
         tables.assign(slot, table)
     zeros, history = torch.zeros(size, dtype=torch.int32, device=device), torch.randint(vocabulary, (size, 1))
-    batch = Batch(torch.arange(size, device=device), zeros, history[:, 0].to(device), zeros, history.to(device), zeros)
+    batch = Batch(
+        torch.arange(size, device=device), zeros, history[:, 0].to(device), zeros, history.to(device), zeros
+    )
     logits = torch.zeros(size, vocabulary, device=device)
 
     def ours() -> None:
@@ -83,7 +93,9 @@ def main() -> None:
     if min(args.vocabulary, args.repeats) < 1:
         parser.error("--vocabulary and --repeats must be above 0")
     gpu = torch.cuda.is_available() and torch.cuda.get_device_name()
-    print(f"GPU: {gpu}" if gpu else "CPU: there is no GPU, so this times the NumPy path, not the Triton kernel")
+    print(
+        f"GPU: {gpu}" if gpu else "CPU: there is no GPU, so this times the NumPy path, not the Triton kernel"
+    )
     print("| batch | bitmask (us) | ours (us) | ratio |\n|--:|--:|--:|--:|")
     for size in (1, 4, 16, 64, 256):
         theirs, ours = compare(size, args.vocabulary, args.repeats)

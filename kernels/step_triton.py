@@ -1,6 +1,5 @@
 """Advances each sequence and masks its logits in one launch, with nothing copied to the host."""
 
-
 import torch
 import triton
 import triton.language as tl
@@ -13,9 +12,24 @@ BLOCK = 8192
 def step(logits: torch.Tensor, tables: Tables, batch: Batch) -> None:
     rows, vocabulary = logits.shape
     step_kernel[rows, triton.cdiv(vocabulary, BLOCK)](
-        *(logits, tables.edges, tables.row_of, tables.rows, tables.text, tables.bounds, tables.starts, tables.memo),
+        *(
+            logits,
+            tables.edges,
+            tables.row_of,
+            tables.rows,
+            tables.text,
+            tables.bounds,
+            tables.starts,
+            tables.memo,
+        ),
         *(batch.slots, batch.offsets, batch.tokens, batch.positions, batch.history, batch.prompt_lengths),
-        *(logits.stride(0), batch.history.stride(0), tables.rows.shape[1], vocabulary, len(tables.bounds) - 1),
+        *(
+            logits.stride(0),
+            batch.history.stride(0),
+            tables.rows.shape[1],
+            vocabulary,
+            len(tables.bounds) - 1,
+        ),
         MEMO=MEMO,
         BLOCK=BLOCK,
     )
@@ -74,11 +88,15 @@ def step_kernel(
             at += 1
         if tl.program_id(1) == 0:
             tl.store(memo + slot * MEMO + position % MEMO, (position << 32) | state.to(tl.int64))
-        mask_block(logits + row * logits_stride, rows + tl.load(row_of + state) * words, words, vocabulary, BLOCK)
+        mask_block(
+            logits + row * logits_stride, rows + tl.load(row_of + state) * words, words, vocabulary, BLOCK
+        )
 
 
 @triton.jit
-def mask_block(logits: tl.tensor, row: tl.tensor, words: tl.tensor, vocabulary: tl.tensor, BLOCK: tl.constexpr) -> None:
+def mask_block(
+    logits: tl.tensor, row: tl.tensor, words: tl.tensor, vocabulary: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """Writes only the refused tokens, and never reads a logit."""
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     word = tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)

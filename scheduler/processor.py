@@ -57,6 +57,8 @@ class MaskProcessor(LogitsProcessor):
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
         if not self._masked.isdisjoint(ctx.idx_mapping_np.tolist()):
             sequences = self._states.all_token_ids.gpu, self._states.prompt_len.gpu
-            batch = Batch(ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos, *sequences)
+            batch = Batch(
+                ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.input_ids, ctx.pos, *sequences
+            )
             self._step(logits, self._tables, batch)
         return logits

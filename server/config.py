@@ -51,6 +51,7 @@ class PlannerSettings(Section):
     ledger_mb: int = Field(default=512, gt=0)
     responses_mb: int = Field(default=256, gt=0)
     note_tokens: int = Field(default=4096, ge=0)
+    notes: Literal["before_call", "after_result"] = "before_call"
 
 
 class SchedulerSettings(Section):

@@ -16,7 +16,7 @@ class Recorded(BaseModel):
     path: Route
     body: Json
     headers: dict[str, str] = Field(default_factory=dict)
-    t: float | None = Field(default=None, allow_inf_nan=False)  # when it was sent, in Unix seconds
+    t: float | None = Field(default=None, ge=0, lt=1e10)  # when it was sent, in seconds from any start
     line: int = 0
 
     @field_validator("path", mode="before")

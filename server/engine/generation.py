@@ -55,7 +55,9 @@ class Tap:
             "0.1", request_id, [KvHintAction(request_id, ACTION, "1", payload)]
         )
         if self._hints.finite:
-            params.extra_args = (params.extra_args or {}) | {Settings.from_environment().device_argument: payload}
+            params.extra_args = (params.extra_args or {}) | {
+                Settings.from_environment().device_argument: payload
+            }
         with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
             async with aclosing(self._client.generate(prompt, params, request_id, **options)) as outputs:
                 async for output in outputs:

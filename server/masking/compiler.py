@@ -129,13 +129,21 @@ class MaskCompiler:
 def _finite_arguments(tags: Tags | None) -> Compiled:
     """Any arguments. Each level of nesting doubles the states, so spacing and counting are kept simple."""
     space, string = ["regex", " ?"], ["seq", '"', ["characters", 0, None], '"']
-    number, comma = ["regex", r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"], ["seq", ",", space]
+    number, comma = (
+        ["regex", r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"],
+        ["seq", ",", space],
+    )
     root: Grammar = ""
     rules: dict[str, Grammar] = {"0": ["alt", string, number, "true", "false", "null"]}
     for depth in range(FINITE_DEPTH):
         value = ["rule", str(depth)]
         root = ["seq", "{", ["repeat", ["seq", string, ":", space, value], comma, 0, None], "}"]
-        rules[str(depth + 1)] = ["alt", ["rule", "0"], root, ["seq", "[", ["repeat", value, comma, 0, None], "]"]]
+        rules[str(depth + 1)] = [
+            "alt",
+            ["rule", "0"],
+            root,
+            ["seq", "[", ["repeat", value, comma, 0, None], "]"],
+        ]
     if tags:
         text = ["scan", tags.value_end, [], False]
         member = ["seq", tags.key_start, ["regex", r"[^<>\s]+"], spaced(tags.value_start), text, GAP]

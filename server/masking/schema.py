@@ -233,7 +233,8 @@ class _Compiler:
         members = []
         for name, value in properties.items():
             if value is not False or name in required:
-                key = name if tags else json.dumps(name, ensure_ascii=False)[1:-1]
+                spellings = [text[1:-1] for text in _spellings(name, bare=False)]
+                key = name if tags else spellings[0] if len(spellings) == 1 else ["alt", *spellings]
                 members.append([member(key, value, f"properties/{name}"), name in required])
         other = None
         # Between tags a free key can't be told from a declared one, so only a free-form object has them.

@@ -8,6 +8,7 @@ import re
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 from weakref import WeakValueDictionary
@@ -32,9 +33,7 @@ class Piece:
 
 class Encoder:
     def __init__(self, tokenizer: Any, traits: Traits, meter: Meter) -> None:
-        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())  # ours to configure
-        self._backend.no_padding()
-        self._backend.no_truncation()
+        self._backend = _own_backend(tokenizer)
         self._meter = meter
         self._pieces: WeakValueDictionary[tuple[str, str], Piece] = WeakValueDictionary()
         # A token that swallows white space or is matched after normalising depends on what precedes it.
@@ -110,6 +109,15 @@ class Encoder:
         texts = (tool.description, tool.parameters)
         description, parameters = safe = _defuse(texts, self._frames)
         return tool if safe == texts else replace(tool, description=description, parameters=parameters)
+
+
+@cache
+def _own_backend(tokenizer: Any) -> Tokenizer:
+    """A copy, since vLLM changes the settings of its own from call to call."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -16,6 +16,8 @@ Cause = Literal[
     "cold", "evicted", "system_changed", "tools_changed", "messages_changed", "template", "reduced"
 ]
 
+_CUE_TOKENS = 32  # more than any template puts between a history and its reply
+
 
 @dataclass(frozen=True)
 class Miss:
@@ -83,7 +85,9 @@ def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") 
         return because(
             "system_changed" if head.toolset == view.shown.toolset else "tools_changed", head.where
         )
-    if len(lineage.history) <= earlier.length:  # a retry or a step back: the rest is no longer wanted
+    # A retry or a step back no longer wants the rest, and a note before the reply has moved it.
+    noted = any(note.position == earlier.length for note in view.notes[len(earlier.view.notes) :])
+    if len(lineage.history) <= earlier.length or (noted and shared >= len(prompt) - _CUE_TOKENS):
         return because("template", "", shared)
     return because("template", lineage.history[earlier.length].where)
 

@@ -16,7 +16,7 @@ _MAX_COMPARED = 200_000  # characters of changed lines; more than this is a rewr
 class Amendment:
     """A change to the instructions that withdraws nothing."""
 
-    replaced: tuple[str, ...]  # lines with a new value, cut to size
+    replaced: tuple[str, ...]  # what to say of each line with a new value
     added: tuple[tuple[str, str], ...]  # the line that it follows, and the new text
     temporal: bool  # only dates and times were replaced
 
@@ -29,46 +29,44 @@ def amendment(old: str, new: str) -> Amendment | None:
         return None
     shapes = {line: skeleton(line) for line in (*gone, *come)} if gone else {}
     replaced: list[str] = []
-    added: dict[int, list[str]] = {}
-    temporal, matched = True, 0
+    added: list[tuple[str, list[str]]] = []
+    temporal, matched, above, adding = True, 0, "", False
     for line in after:
         expected = before[matched] if matched < len(before) else ""
-        if line == expected:
-            matched += 1
-        elif expected in gone and line in come and shapes[line] == shapes[expected]:
+        revalued = expected in gone and line in come and shapes[line] == shapes[expected]
+        if line != expected and not revalued:
+            if not adding:
+                added.append((above, []))
+            added[-1][1].append(line)
+            adding = True
+            continue
+        if line != expected:
+            is_time = timeless(expected) == timeless(line)
             # A bare value says nothing without the line above it.
-            label = before[matched - 1][-_CONTEXT:] + "\n" if matched and _is_bare(shapes[line]) else ""
-            replaced.append(label + _excerpt(expected, line))
-            temporal &= timeless(expected) == timeless(line)
-            matched += 1
-        else:
-            added.setdefault(matched, []).append(line)
+            label = f"{above}\n" if above and _is_bare(shapes[line]) else ""
+            replaced.append(label + _replacement(expected, line, is_time))
+            temporal &= is_time
+        matched, above, adding = matched + 1, line.strip()[-_CONTEXT:], False
     if matched < len(before):
         return None
-    anchored = [
-        (before[at - 1].strip()[-_CONTEXT:] if at else "", "\n".join(run)) for at, run in added.items()
-    ]
-    return Amendment(tuple(replaced), tuple(anchored), temporal)
+    return Amendment(tuple(replaced), tuple((anchor, "\n".join(run)) for anchor, run in added), temporal)
 
 
 def _is_bare(shape: str) -> bool:
     return not any(character.isalpha() for character in shape)
 
 
-def _excerpt(old: str, new: str) -> str:
+def _replacement(old: str, new: str, is_time: bool) -> str:
+    """A later time speaks for itself, and small models follow it best with no words around it."""
     if len(new) <= 4 * _CONTEXT:
-        return new.strip()
+        return new.strip() if is_time else f'"{old.strip()}" has changed to "{new.strip()}".'
     windows: list[list[int]] = []
     for before, after in zip(values(old), values(new), strict=False):
         if before[0] != after[0]:
             if not windows or after.start() - _CONTEXT > windows[-1][1]:
                 windows.append([max(after.start() - _CONTEXT, 0), 0])
             windows[-1][1] = after.end() + _CONTEXT
-    return "\n".join(f"... {new[start:end]} ..." for start, end in windows)
-
-
-def values_note(lines: Iterable[str]) -> str:
-    return "Update, replacing the earlier value:\n" + "\n".join(lines)
+    return "\n".join(f"Your instructions now read: ... {new[start:end]} ..." for start, end in windows)
 
 
 def additions_note(added: Iterable[tuple[str, str]]) -> str:
@@ -83,10 +81,13 @@ def tools_note(tools: Sequence[Tool]) -> str:
     return f"You also have access to these tools. A definition here replaces an earlier one:\n<tools>\n{definitions}\n</tools>"
 
 
-def allowed_note(allowed: Sequence[str], known: Sequence[str]) -> str:
+def allowed_note(allowed: Sequence[str], known: Sequence[str], before_call: bool) -> str:
+    """A note that stands before a call must not seem to forbid that call."""
     denied = [name for name in known if name not in allowed]
     if not denied:
-        return "All tools are available again."
-    if len(denied) < len(allowed):
-        return f"All tools are available now, except: {', '.join(denied)}."
-    return f"Only these tools are available now: {', '.join(allowed)}."
+        rule = "all tools are available again"
+    elif len(denied) < len(allowed):
+        rule = f"all tools are available, except: {', '.join(denied)}"
+    else:
+        rule = f"only these tools are available: {', '.join(allowed)}"
+    return f"{'After your next call' if before_call else 'From now on'}, {rule}."

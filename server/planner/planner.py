@@ -154,10 +154,18 @@ class Planner:
         return replace(plan, cold=parent is not None and self._is_cold(parent))
 
     def _annotator(self, lineage: Lineage, settled: int) -> Annotator:
-        """Notes go last, but before a new question or a prefill, which the model should see last."""
-        position = len(lineage.history) - lineage.turn.prefill
-        if position > settled and lineage.history[position - 1].role == "user":
+        """Notes go before what the model must answer: a new question, or its call and the results.
+
+        A small model that finds a note after a result answers the note, and never reports the result.
+        """
+        history = lineage.history
+        position = call = len(history) - lineage.turn.prefill
+        while call > settled and history[call - 1].role == "tool":
+            call -= 1
+        if position > settled and history[position - 1].role == "user":
             position -= 1
+        elif settled < call < position and history[call - 1].calls and self._settings.notes == "before_call":
+            return Annotator(call - 1, self._count, before_call=True)
         return Annotator(position, self._count)
 
     def _announce(self, annotator: Annotator, view: View, lineage: Lineage, mask: Mask) -> View:

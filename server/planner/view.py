@@ -60,6 +60,7 @@ class Annotator:
 
     position: int
     count_tokens: Callable[[str], int]
+    before_call: bool = False
 
     def note(self, view: View, text: str, kind: str, where: str) -> View:
         note = Note(self.position, text, Change(kind, where), self.count_tokens(text))
@@ -73,7 +74,7 @@ class Annotator:
         if change is None:
             return None
         if change.replaced:
-            view = self.note(view, notes.values_note(change.replaced), "value_appended", head.where)
+            view = self.note(view, "\n".join(change.replaced), "value_appended", head.where)
         if change.added:
             view = self.note(view, notes.additions_note(change.added), "lines_appended", head.where)
         return replace(view, private=view.private or not change.temporal)
@@ -100,7 +101,7 @@ class Annotator:
     def dates(self, view: View, dates: tuple[str, ...]) -> View:
         if dates == view.dates:
             return view
-        text = notes.values_note(f"Today's date: {date}" for date in dates)
+        text = "\n".join(f"Today's date: {date}" for date in dates)
         return replace(self.note(view, text, "value_appended", "template"), dates=dates)
 
     def allowed(self, view: View, allowed: Sequence[str], deferred: Sequence[str]) -> View:
@@ -108,7 +109,7 @@ class Annotator:
         in_head = frozenset(allowed).difference(deferred)
         if in_head == view.allowed:
             return view
-        text = notes.allowed_note(allowed, [*view.known, *deferred])
+        text = notes.allowed_note(allowed, [*view.known, *deferred], self.before_call)
         return replace(self.note(view, text, "allowed_tools_appended", "tools"), allowed=in_head)
 
 

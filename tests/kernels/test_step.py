@@ -17,7 +17,10 @@ from warmline.kernels import table as table_module
 from warmline.kernels.table import MEMO, Batch, Table, Tables
 
 VOCABULARY = step_triton.BLOCK + 77  # two blocks, and a last word that is not whole
-PATHS = {"numpy": (step_cpu.step, "cpu"), "triton": (step_triton.step, "cuda" if torch.cuda.is_available() else "cpu")}
+PATHS = {
+    "numpy": (step_cpu.step, "cpu"),
+    "triton": (step_triton.step, "cuda" if torch.cuda.is_available() else "cpu"),
+}
 TOKENS = [random.Random(token).randbytes(token % 5) for token in range(VOCABULARY)]
 
 
@@ -25,7 +28,9 @@ def random_table(seed):
     draw = np.random.default_rng(seed)
     rows = draw.integers(-(2**31), 2**31, (5, -(-VOCABULARY // 32)), dtype=np.int32)
     rows[2] = 12345  # in every table
-    return Table(draw.integers(9, size=(9, 256), dtype=np.int32), draw.integers(5, size=9, dtype=np.int32), rows)
+    return Table(
+        draw.integers(9, size=(9, 256), dtype=np.int32), draw.integers(5, size=9, dtype=np.int32), rows
+    )
 
 
 def allowed(table, output):
@@ -52,7 +57,11 @@ def test_masks_match_the_reference_through_drafts_preemptions_and_reused_slots(p
             if slot not in sequences or draw.random() < 0.15:
                 prompt = draw.choice([1, 7, MEMO - 2])
                 resumed = draw.choice([0, 0, 6])
-                sequences[slot] = draw.choice(choices), prompt, draw.choices(range(VOCABULARY), k=prompt + resumed)
+                sequences[slot] = (
+                    draw.choice(choices),
+                    prompt,
+                    draw.choices(range(VOCABULARY), k=prompt + resumed),
+                )
                 tables.assign(slot, sequences[slot][0])
             table, prompt, tokens = sequences[slot]
             history[slot, : len(tokens)], prompts[slot] = torch.tensor(tokens), prompt

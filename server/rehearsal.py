@@ -1,0 +1,112 @@
+"""Plans recorded requests with no engine, against a cache that never evicts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from os.path import commonprefix
+
+from warmline.server.api.chat import Chat
+from warmline.server.api.common import Exchange
+from warmline.server.api.messages import Messages
+from warmline.server.api.responses import Responses
+from warmline.server.api.responses_store import ResponseStore
+from warmline.server.config import Config
+from warmline.server.masking.formats import find_format
+from warmline.server.masking.policy import resolve
+from warmline.server.planner.encoding import readable
+from warmline.server.planner.memory import unchain
+from warmline.server.planner.miss import Miss
+from warmline.server.planner.planner import Limits, Outcome, Plan, Planner
+from warmline.server.planner.template import Template
+from warmline.server.recording import Recorded
+from warmline.server.turn import Change, Message, Prefix, Refusal, Turn, digest
+
+_CONTEXT = 1 << 22
+_QUOTED = 60  # characters on each side of a difference
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    prompt: int = 0
+    cached: int = 0
+    history: int = 0  # tokens in the prompt of the conversation's turn before, up to this one's length
+    miss: Miss | None = None
+    diff: tuple[str, str] | None = None  # the two prompts where they part
+    changes: tuple[Change, ...] = ()
+    refused: str = ""
+
+
+class EndlessCache:
+    def __init__(self, block: int) -> None:
+        self._block = block
+        self._blocks: set[bytes] = set()
+
+    def serve(self, tokens: Sequence[int]) -> int:
+        """How many of the tokens were cached. Afterwards all are."""
+        link, cached = b"", 0
+        for end in range(self._block, len(tokens) + 1, self._block):
+            link = digest(link, repr(list(tokens[end - self._block : end])))
+            cached = end if link in self._blocks and end < len(tokens) else cached
+            self._blocks.add(link)
+        return cached
+
+
+def rehearse(
+    requests: Sequence[Recorded], template: Template, config: Config, prefix: Prefix | None, block: int
+) -> Iterator[Rehearsed]:
+    """With `prefix`, all requests are planned in that way, whatever they ask for."""
+    now = start = datetime(2026, 1, 1, 12)  # fixed, so that a template's own date is the same in every run
+    can_mask = find_format(template.source) is not None
+    planner = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
+    cache, exchanges = EndlessCache(block), [_read(request) for request in requests]
+    replies = _replies([Turn(()) if isinstance(item, Refusal) else item.turn for item in exchanges])
+    for request, exchange, reply in zip(requests, exchanges, replies, strict=True):
+        now = now if request.t is None else start + timedelta(seconds=request.t - (requests[0].t or 0))
+        try:
+            if isinstance(exchange, Refusal):
+                raise exchange
+            turn = replace(exchange.turn, prefix=prefix or exchange.options.prefix or config.prefix)
+            plan = planner.plan(turn, resolve(turn, exchange.options.tools, config))
+        except Refusal as refusal:
+            yield Rehearsed(refused=str(refusal))
+            continue
+        cached = cache.serve(plan.tokens)
+        miss = planner.miss(plan, cached)
+        history = min(plan.previous.tokens, len(plan.tokens)) if plan.previous else 0
+        yield Rehearsed(len(plan.tokens), cached, history, miss, _diff(plan) if miss else None, plan.changes)
+        planner.record(plan, Outcome(exchange.id, reply, (), False, cached))
+
+
+def _read(request: Recorded) -> Exchange | Refusal:
+    try:
+        if request.path == "/v1/responses":
+            if request.body.get("previous_response_id"):
+                raise Refusal("previous_response_id stands for a reply that a recording doesn't hold")
+            return Responses(request.body, request.headers, ResponseStore(0))
+        return (Messages if request.path == "/v1/messages" else Chat)(request.body, request.headers)
+    except Refusal as refusal:
+        return refusal
+
+
+def _replies(turns: Sequence[Turn]) -> list[Message]:
+    """A recording has no replies, but the next request that continues a history shows what it got."""
+    following: dict[bytes, Message] = {}
+    replies = []
+    for turn in reversed(turns):
+        link = b""
+        for message in turn.messages:
+            if message.role == "assistant":
+                following[link] = message
+            link = link if message.instructs else digest(link, message.identity)
+        replies.append(following.get(link, Message("assistant")))
+    return replies[::-1]
+
+
+def _diff(plan: Plan) -> tuple[str, str] | None:
+    if plan.previous is None:
+        return None
+    prompts = (unchain(plan.previous.pieces), plan.prompt.pieces)
+    old, new = (readable("".join(piece.text for piece in pieces)) for pieces in prompts)
+    place = len(commonprefix([old, new]))
+    window = slice(max(place - _QUOTED, 0), place + _QUOTED)
+    return old[window], new[window]

@@ -1,0 +1,57 @@
+"""Fixtures import what they need themselves, so that the kernels' tests run with torch and Triton alone."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside data is not in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from support.models import GRANITE, load_tokenizer
+
+    return load_tokenizer(GRANITE)
+
+
+@pytest.fixture(scope="session")
+def vocabulary(tokenizer):
+    from warmline.kernels.vocabulary import Vocabulary
+
+    return Vocabulary.from_tokenizer(tokenizer, len(tokenizer))
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory, tokenizer):
+    """One layer with granite's tokenizer, for `--load-format dummy`: a real engine that is fast."""
+    from transformers import LlamaConfig
+
+    folder = tmp_path_factory.mktemp("random-model")
+    tokenizer.save_pretrained(folder)
+    LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        max_position_embeddings=131072,
+        eos_token_id=tokenizer.eos_token_id,
+        dtype="bfloat16",
+    ).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,71 @@
+"""One request in each of the three protocols, and its reply in one shape."""
+
+import json
+from dataclasses import dataclass
+
+PROTOCOLS = ["chat", "responses", "messages"]
+PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+
+
+@dataclass
+class Reply:
+    text: str
+    calls: list
+    cached: int
+    prompt: int
+    report: dict
+
+
+def body(protocol, text, tools=(), mode=None, system=None, tokens=8, **more):
+    """`tools` are dicts with `name`, `parameters` and perhaps `strict`."""
+    messages = [{"role": "user", "content": text}]
+    if protocol == "messages":
+        own = [
+            {"input_schema" if key == "parameters" else key: value for key, value in t.items()} for t in tools
+        ]
+        choice = mode and {"type": mode.replace("required", "any")}
+        return {
+            "messages": messages,
+            "system": system,
+            "tools": own,
+            "tool_choice": choice,
+            "max_tokens": tokens,
+        } | more
+    if protocol == "responses":
+        own = [{"type": "function"} | tool for tool in tools]
+        return {
+            "input": text,
+            "instructions": system,
+            "tools": own,
+            "tool_choice": mode,
+            "max_output_tokens": tokens,
+        } | more
+    own = [{"type": "function", "function": tool} for tool in tools]
+    messages = [{"role": "system", "content": system}, *messages] if system else messages
+    return {"messages": messages, "tools": own, "tool_choice": mode, "max_tokens": tokens} | more
+
+
+def send(client, protocol, request, **options):
+    response = client.post(PATHS[protocol], json=request, **options)
+    assert response.is_success, response.text
+    reply = response.json()
+    usage = reply["usage"]
+    if protocol == "chat":
+        message = reply["choices"][0]["message"]
+        text, calls = message["content"] or "", [call["function"] for call in message.get("tool_calls", ())]
+        counts = usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]
+    elif protocol == "responses":
+        text = "".join(item["content"][0]["text"] for item in reply["output"] if item["type"] == "message")
+        calls = [item for item in reply["output"] if item["type"] == "function_call"]
+        counts = usage["input_tokens_details"]["cached_tokens"], usage["input_tokens"]
+    else:
+        text = "".join(block.get("text", "") for block in reply["content"])
+        calls = [
+            block | {"arguments": json.dumps(block["input"])}
+            for block in reply["content"]
+            if "input" in block
+        ]
+        counts = usage["cache_read_input_tokens"], sum(usage.values()) - usage["output_tokens"]
+    return Reply(
+        text, [(call["name"], json.loads(call["arguments"])) for call in calls], *counts, reply["warmline"]
+    )
