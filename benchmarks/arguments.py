@@ -62,7 +62,10 @@ def servers(
         "warmline": ["--config", str(args.config)] * bool(args.config),
     }
     for name, command in COMMANDS.items():
-        yield name, running([*command, *filter(None, [args.model]), *flags, *own[name]])
+        yield (
+            name,
+            running([*command, *filter(None, [args.model]), *flags, *own[name]], args.out / f"{name}.log"),
+        )
 
 
 def show(table: Table) -> None:

@@ -43,12 +43,15 @@ class Case:
 
 def make_cases(questions: Sequence[Question]) -> Iterator[Case]:
     """Each question is asked once, and every fifth also lends its tools to each of the other tasks."""
+    tools = list(
+        {question.tools[0]["function"]["name"]: question.tools[0] for question in questions}.values()
+    )
     for number, question in enumerate(questions):
         yield _call(question, CALL_EVENTS[number % 5], in_a_loop=number % 2 == 1)
         if number % 5 == 0:
             yield _finish(question)
             yield _newest(question, number // 5)
-            yield _moved([other.tools[0] for other in questions[:14]], number // 5)
+            yield _moved(tools[:10], number // 5)
 
 
 def _request(system: str, tools: Sequence[Json], *history: Json, **more: object) -> Json:
@@ -129,9 +132,8 @@ def _newest(question: Question, number: int) -> Case:
     )
 
 
-def _moved(others: Sequence[Json], number: int) -> Case:
+def _moved(tools: Sequence[Json], number: int) -> Case:
     """A new conversation in another project, with tools enough that the varying part is worth moving."""
-    tools = list({tool["function"]["name"]: tool for tool in others}.values())
     rules = f"{_ROLE} Answer in a sentence or two, and look things up with a tool where you don't know them."
     first, second = (f"{rules}\n\nWorking folder: /srv/project{step}" for step in (number, 100 + number))
     return Case(

@@ -5,10 +5,10 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 
@@ -26,11 +26,11 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(command: Sequence[str], cwd: str | None = None) -> Iterator[str]:
+def running(command: Sequence[str], log_path: Path, cwd: Path | None = None) -> Iterator[str]:
     """The URL of a healthy server. Raises RuntimeError with the end of its log if it doesn't start."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryFile("a+", errors="replace") as log:
+    with log_path.open("w") as log:
         process = subprocess.Popen(
             [*command, "--port", str(port)], stdout=log, stderr=log, cwd=cwd, start_new_session=True
         )
@@ -38,8 +38,8 @@ def running(command: Sequence[str], cwd: str | None = None) -> Iterator[str]:
             deadline = time.monotonic() + _START_S
             while not _is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RuntimeError(f"the server did not start. Its log ends:\n{log.read()[-4000:]}")
+                    tail = log_path.read_text(errors="replace")[-3000:]
+                    raise RuntimeError(f"the server did not start. {log_path} ends:\n{tail}")
                 time.sleep(0.5)
             yield url
         finally:

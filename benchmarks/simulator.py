@@ -3,34 +3,22 @@
 import heapq
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from warmline.benchmarks.traces import BLOCK, Trace
+from warmline.benchmarks.traces import BLOCK, Setup, Trace
 from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
 from warmline.scheduler.adapter import WarmlineScheduler
 from warmline.scheduler.hints import Hints
-from warmline.scheduler.settings import Settings
 
 # An 8B model on an H100.
 _STEP_S = 1e-3
 _FLOPS, _FLOPS_A_TOKEN, _FLOPS_ATTENDED = 5e14, 16e9, 524_288
 _BYTES_A_SECOND, _WEIGHT_BYTES, _TOKEN_BYTES = 3e12, 16e9, 128 << 10
 _HOST_BYTES_A_SECOND = 25e9
-
-
-@dataclass(frozen=True)
-class Setup:
-    policy: str  # a key of `SCHEDULERS`
-    conversations: int  # at once; when one ends, the next trace begins
-    kv_tokens: int
-    cap: int | None = None  # conversations let in; the others wait for one of them to end
-    cpu_tokens: int = 0
-    settings: Settings = field(default_factory=Settings)
 
 
 class LongestPrefixFirst(Scheduler):

@@ -1,12 +1,13 @@
 """Traces of conversations with no text: sizes, pauses and block hashes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from warmline.benchmarks.workloads import files_in, read_json
+from warmline.scheduler.settings import Settings
 
 BLOCK = 64
 MAX_PAUSE_S = 60.0
@@ -33,6 +34,7 @@ class _Trace(BaseModel):
 class TraceTurn:
     pause_s: float  # before it
     prompt: int
+    shared: int  # tokens of tool definitions, which all traces have in common
     output: int
     hashes: list[bytes]  # of the prompt's whole blocks
     calls: bool
@@ -40,6 +42,18 @@ class TraceTurn:
 
 
 Trace = list[TraceTurn]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How to run traces."""
+
+    policy: str
+    conversations: int  # at once; when one ends, the next trace begins
+    kv_tokens: int
+    cap: int | None = None  # conversations let in; the others wait for one of them to end
+    cpu_tokens: int = 0
+    settings: Settings = field(default_factory=Settings)
 
 
 def read_traces(folder: Path) -> list[Trace]:
@@ -61,6 +75,7 @@ def _turns(trace: _Trace, name: str) -> Trace:
             TraceTurn(
                 pause_s=min(max(gap, 0), MAX_PAUSE_S) if number else 0,
                 prompt=request.prompt,
+                shared=min(shared * BLOCK, request.prompt - 1),
                 output=min(max(request.out, 1), MAX_OUTPUT),
                 hashes=hashes,
                 calls=(request.stop or "").strip().lower() == "tool_use",

@@ -115,6 +115,10 @@ def _find_parsers(args: Namespace) -> None:
 
 
 def _install(args: Namespace, config: Config, folder: Path) -> None:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu() and args.worker_cls == "auto":
+        args.worker_cls = "warmline.server.engine.cpu_worker.Worker"
     if args.scheduler_cls:
         raise SystemExit(
             "warmline: --scheduler-cls can't be used, since Warmline's scheduler enforces the masks"

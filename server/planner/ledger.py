@@ -4,6 +4,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from weakref import WeakValueDictionary
 
 from warmline.server.planner.encoding import Piece
@@ -108,12 +109,17 @@ class Ledger:
                 del self._index[key]
 
     def parents(self, lineage: Lineage) -> list[Entry]:
-        """The turns with the longest history that the request begins with, likeliest first."""
-        for length in range(len(lineage.history), 0, -1):
-            if lineage.links[length] in self._index:
-                following = lineage.history[length] if length < len(lineage.history) else None
-                return list(dict.fromkeys(self._found(_ancestor_keys(lineage, length, following))))
-        return []
+        """The turns whose history the request begins with, likeliest first.
+
+        Those are the longest, unless they are strangers' and the conversation has a shorter one.
+        """
+        lengths = range(len(lineage.history), 0, -1)
+        length = next((length for length in lengths if lineage.links[length] in self._index), 0)
+        following = lineage.history[length] if length < len(lineage.history) else None
+        found = list(self._found(_ancestor_keys(lineage, length, following))) if length else []
+        if (conversation := lineage.turn.conversation) and not any(map(lineage.proves, found)):
+            found[:0] = islice(self._found([(link, conversation) for link in lineage.links[length:0:-1]]), 1)
+        return list(dict.fromkeys(found))
 
     def last_seen(self, lineage: Lineage, after: int) -> Entry | None:
         """The conversation's latest turn, when the history past `after` messages no longer leads to it."""

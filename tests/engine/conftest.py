@@ -9,13 +9,14 @@ from warmline.benchmarks.servers import COMMANDS, running
 
 
 @pytest.fixture(scope="session")
-def start():
+def start(tmp_path_factory):
     @contextmanager
     def start(*flags):
-        with running([*COMMANDS["warmline"], *flags]) as url:
+        log = tmp_path_factory.mktemp("server") / "log"
+        with running([*COMMANDS["warmline"], *flags], log) as url:
             with httpx.Client(base_url=url, headers={"authorization": "Bearer one"}, timeout=600) as client:
                 yield client
+            assert not [line for line in log.read_text().splitlines() if " ERROR " in line][-40:]
             assert httpx.get(f"{url}/health").is_success
-            assert "warmline_planner_faults_total 0.0" in httpx.get(f"{url}/metrics").text
 
     return start

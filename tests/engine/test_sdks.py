@@ -42,6 +42,7 @@ def chat(url, stream):
             "messages": [{"role": "system", "content": instructions(step)}, *messages],
             "tools": [{"type": "function", "function": tool} for tool in TOOLS],
             "temperature": 0,
+            "parallel_tool_calls": False,
         }
         if stream:
             with sdk.chat.completions.stream(**request, stream_options={"include_usage": True}) as events:
@@ -69,6 +70,7 @@ def responses(url, stream):
             "input": items,
             "tools": [{"type": "function"} | tool for tool in TOOLS],
             "temperature": 0,
+            "parallel_tool_calls": False,
         }
         if stream:
             with sdk.responses.stream(**request) as events:
@@ -104,6 +106,7 @@ def messages(url, stream):
                 for t in TOOLS
             ],
             "max_tokens": 200,
+            "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
             "extra_body": {"temperature": 0},
         }
         if stream:

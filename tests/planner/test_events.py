@@ -200,6 +200,19 @@ def test_a_title_request_and_a_dead_branch_leave_the_main_line_alone():
     assert extends(served, main) and served.plan.continues.lease == main.plan.lease
 
 
+def test_a_stranger_who_is_further_into_the_same_words_does_not_hide_the_own_turn():
+    server = Server()
+    ahead, behind = (
+        Agent(server, "Balance: 1", conversation="a"),
+        Agent(server, "Balance: 5", conversation="b"),
+    )
+    ahead.answer()
+    ahead.answer()
+    first = behind.answer()
+    behind.system = "Balance: 6"
+    assert extends(behind.answer(), first)
+
+
 def test_an_eviction_is_told_from_a_change():
     agent = Agent(Server())
     assert agent.step().miss.cause == "cold"

@@ -55,7 +55,7 @@ def test_replies_and_events_fit_the_official_types(client, protocol, mode):
         ({"temperature": -1}, "temperature"),
         ({"seed": "x"}, "seed"),
         ({"tool_choice": 7}, "tool_choice"),
-        ({"logit_bias": {"99999999": 1}}, "logit_bias"),
+        ({"stop": [""], "stop_sequences": [""]}, "stop"),
         ({"chat_template_kwargs": 3}, "chat_template_kwargs"),
     ],
 )
@@ -83,6 +83,11 @@ def test_two_tools_of_one_name_an_unknown_model_and_too_long_a_prompt(client, pr
         )
     else:
         assert error["code"] == "context_length_exceeded"
+
+
+def test_a_seed_gives_one_reply_whether_its_prompt_is_prefilled_in_chunks_or_cached(client):
+    request = body("chat", "Seeded" + " word" * 9000, seed=5)
+    assert send(client, "chat", request).text == send(client, "chat", request).text
 
 
 def test_count_tokens_agrees_with_the_reply(client):

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+
+from warmline.benchmarks import workloads
+from warmline.benchmarks.bfcl import Question
+from warmline.benchmarks.quality import sign_test
+from warmline.benchmarks.replay import Sample
+from warmline.benchmarks.report import summarise
+from warmline.server import cli
+
+
+def test_tau_runs_become_one_request_for_each_reply(tmp_path):
+    roles = ["system", "user", "assistant", "user", "assistant"]
+    (tmp_path / "runs.JSON").write_text("\ufeff" + json.dumps([{"traj": [{"role": role} for role in roles]}]))
+    (tmp_path / "tools.json").write_text("[]")
+    assert [[len(step.body["messages"]) for step in steps] for steps in workloads.replayed(tmp_path)] == [
+        [2, 4]
+    ]
+
+
+def test_a_recordings_keys_are_not_sent_on(tmp_path):
+    headers = {"Authorization": "Bearer secret", "X-Session-Id": "s"}
+    (tmp_path / "r.jsonl").write_text(
+        json.dumps({"path": "/v1/messages?beta=true", "headers": headers, "body": {}})
+    )
+    assert workloads.replayed(tmp_path) == [[workloads.Step({}, "/v1/messages", {"x-session-id": "s"})]]
+
+
+def test_a_generated_history_has_the_size_asked_for(tokenizer):
+    body = workloads.generated(1, 1, 4000, 50, "seed")[0][0].body
+    assert (
+        3900
+        < len(tokenizer.apply_chat_template(body["messages"], tools=body["tools"], return_dict=False))
+        < 4200
+    )
+
+
+def test_figures_leave_out_errors_and_time_later_turns_apart():
+    samples = [
+        Sample(0, 0, 9.0, 9.5, 100, 0, 5),
+        Sample(0, 1, 1.0, 1.5, 100, 80, 5),
+        Sample(0, 2, error="400"),
+    ]
+    figures = summarise(samples, 10)
+    assert (figures.hit_rate, figures.prefill_tokens, figures.errors, figures.turns_per_minute) == (
+        0.4,
+        120,
+        1,
+        12,
+    )
+    assert (figures.first_turn_ttft_p50_s, figures.ttft_p50_s) == (9, 1)
+
+
+def test_a_call_is_judged_as_bfcl_does():
+    question = Question("", [], "f", {"city": ["New York"], "unit": ["", "km"]})
+    assert question.is_answered_by("f", {"city": "new york"})
+    for arguments in (
+        {},
+        {"city": "Rome"},
+        {"city": "New York", "unit": "mi"},
+        {"city": "New York", "more": 1},
+    ):
+        assert not question.is_answered_by("f", arguments)
+    assert sign_test(0, 6) == 2 / 64 and sign_test(3, 3) == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("bench --replay missing.jsonl", "no such file"),
+        ("simulate .", "no .json file"),
+        ("serve --config missing.toml", "missing.toml"),
+    ],
+)
+def test_a_command_names_the_file_that_it_cannot_use(command, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=cause):
+        cli.main(command.split())
+
+
+@pytest.mark.slow
+def test_simulated_agents_that_overflow_the_cache_finish_sooner(tmp_path, capsys):
+    turns = [
+        {"in": 64 * size, "out": 100, "hash_ids": list(range(size)), "stop": "tool_use", "think_time": 1}
+        for size in range(600, 700, 5)
+    ]
+    for number in range(12):
+        (tmp_path / f"{number}.json").write_text(json.dumps({"requests": turns}))
+    cli.main(
+        [
+            "simulate",
+            str(tmp_path),
+            "--conversations",
+            "12",
+            "--kv-tokens",
+            "200000",
+            "--cpu-tokens",
+            "900000",
+            "--json",
+        ]
+    )
+    results = json.loads(capsys.readouterr().out)
+    assert results["unlimited"]["prefill_tokens"] == results["stock+cpu"]["prefill_tokens"] == 12 * 695 * 64
+    assert results["stock"]["makespan_s"] > 1.6 * results["warmline"]["makespan_s"] > 0
+    assert results["warmline"]["ttft_p50_s"] <= results["warmline"]["ttft_max_s"] < 330

@@ -1,0 +1,75 @@
+"""A thinking template and speculative decoding, on two data-parallel ranks."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support.agent import TEMPLATES
+from support.grammars import closed
+from support.http import PATHS, PROTOCOLS, body, send
+
+pytestmark = pytest.mark.slow
+
+SCHEMA = closed(ones={"type": "array", "items": {"const": 1}, "minItems": 12, "maxItems": 12}) | {
+    "required": ["ones"]
+}
+TOOLS = [{"name": name, "parameters": SCHEMA, "strict": True} for name in ("read", "write")]
+
+
+@pytest.fixture(scope="module")
+def client(start, random_model, tmp_path_factory):
+    model = Path(shutil.copytree(random_model, tmp_path_factory.mktemp("thinking") / "model"))
+    shutil.copy(TEMPLATES / "thinking.jinja", model / "chat_template.jinja")
+    speculation = {
+        "method": "ngram",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_min": 1,
+        "prompt_lookup_max": 2,
+    }
+    flags = "--load-format dummy --kv-cache-memory-bytes 100000000 --tool-call-parser hermes --data-parallel-size 2"
+    with start(str(model), *flags.split(), "--speculative-config", json.dumps(speculation)) as client:
+        yield client
+
+
+@pytest.fixture
+def asking(tokenizer):
+    thinks = dict(
+        zip(map(str, tokenizer.convert_tokens_to_ids(["<think>", "</think>"])), (100, 9), strict=True)
+    )
+    mask = {"tools": {"allow": ["read"], "mode": "required"}}
+    return lambda protocol, seed: body(
+        protocol, f"Hi {seed}", TOOLS, tokens=900, seed=seed, logit_bias=thinks, warmline=mask
+    )
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_required_call_follows_the_reasoning_through_rejected_drafts(client, asking, protocol):
+    for seed in range(4):
+        reply = send(client, protocol, asking(protocol, seed))
+        assert reply.calls[0] == ("read", {"ones": [1] * 12}) and not reply.text.strip()
+    drafts = [
+        line
+        for line in client.get("/metrics").text.splitlines()
+        if line.startswith("vllm:spec_decode_num_draft_tokens_total")
+    ]
+    assert sum(float(line.split()[-1]) for line in drafts) > 0
+
+
+def test_reasoning_comes_back_apart_and_each_conversation_stays_on_its_rank(client, asking):
+    requests = [asking("chat", seed) | {"parallel_tool_calls": False} for seed in (10, 11, 12)]
+    thoughts, before = [], {}
+    for _ in range(3):
+        for number, request in enumerate(requests):
+            reply = client.post(PATHS["chat"], json=request).json()
+            message, usage = reply["choices"][0]["message"], reply["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] >= before.get(number, 0) - 64
+            before[number] = usage["prompt_tokens"]
+            thoughts.append(message["reasoning"])
+            result = {
+                "role": "tool",
+                "tool_call_id": message["tool_calls"][0]["id"],
+                "content": "word " * 200,
+            }
+            request["messages"] += [message, result]
+    assert any(thoughts)

@@ -1,0 +1,148 @@
+"""Leases and admission, on a pool that is only a count."""
+
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+
+from warmline.scheduler.hints import Hints
+from warmline.scheduler.lineup import Lane, Lineup, Ticket
+from warmline.scheduler.policy import Policy, Prefix
+from warmline.scheduler.returns import Returns
+from warmline.scheduler.settings import Settings
+from warmline.server.engine.ranks import Ranks
+
+
+class Pool:
+    size = 100
+
+    def __init__(self):
+        self.pins = Counter()
+
+    def free(self):
+        return self.size - len(+self.pins)
+
+    def pin(self, blocks):
+        self.pins.update(blocks)
+
+    def unpin(self, blocks):
+        self.pins.subtract(blocks)
+
+
+@pytest.fixture
+def policy():
+    policy = Policy(Pool(), 100, Settings())
+    policy.returns.prefilled(100, 1.0)
+    return policy
+
+
+def prefix(start, end):
+    return Prefix(100 * (end - start), list(range(start, end)))
+
+
+def pause(policy, lease, start, end, tool="read", now=0):
+    policy.finished(Hints(lease=lease, may_return=True), prefix(start, end), tool, now)
+
+
+def held(policy, lease):
+    return len(lease.blocks) if (lease := policy.leases.get(lease)) else 0
+
+
+def ticket(tenant="", lane=Lane.COLD, arrived=0, tokens=1000, priority=0):
+    return Ticket(None, tenant, tokens, priority, lane, arrived)
+
+
+def test_shared_blocks_count_once(policy):
+    pause(policy, "a", 0, 30)
+    pause(policy, "b", 0, 40)
+    assert policy.leases.blocks == 40
+
+
+def test_a_lease_is_given_up_from_its_tail(policy):
+    pause(policy, "a", 0, 90)
+    assert policy.grow(30, 1)
+    assert policy.leases.get("a").blocks == list(range(70))
+
+
+def test_dead_branches_go_first_then_idle_turns_and_calls_last(policy):
+    pause(policy, "call", 0, 30, now=200)
+    pause(policy, "idle", 30, 60, tool="")
+    pause(policy, "branch", 60, 90, now=200)
+    policy.arrive(ticket(), Hints(rival="branch"), prefix(0, 0), 200)
+    policy.grow(50, 200)
+    assert [held(policy, lease) for lease in ("branch", "idle", "call")] == [0, 20, 30]
+
+
+def test_a_cold_request_waits_for_conversations_that_are_due_but_not_for_ever(policy):
+    cold, hints = ticket(), Hints(may_return=True)
+    pause(policy, "a", 0, 80)
+    assert not policy.make_room(cold, hints, 50, False, 1) and held(policy, "a") == 80
+    pause(policy, "a", 0, 80, now=299)
+    assert policy.make_room(cold, hints, 50, False, 300)
+
+
+def test_with_room_nobody_is_held(policy):
+    pause(policy, "a", 0, 30)
+    assert policy.make_room(ticket(), Hints(may_return=True), 50, False, 1) and held(policy, "a") == 30
+
+
+def test_a_tenant_over_its_budget_loses_breakpoints_before_others(policy):
+    policy.mark("modest", "one", prefix(0, 20), 300, 0)
+    policy.mark("greedy", "two", prefix(20, 100), 300, 1)
+    policy.grow(50, 2)
+    assert (held(policy, "modest"), held(policy, "greedy")) == (20, 30)
+
+
+def test_a_breakpoint_lasts_its_time_and_a_use_renews_it(policy):
+    policy.mark("a", "", prefix(0, 20), 300, 0)
+    policy.mark("a", "", prefix(0, 20), 300, 200)
+    policy.leases.expire(499)
+    assert held(policy, "a") == 20
+    policy.leases.expire(500)
+    assert held(policy, "a") == 0
+
+
+def test_a_hold_follows_the_tools_latency_and_the_cost_to_recompute():
+    returns = Returns(600)
+    returns.prefilled(10_000, 1.0)
+    for number in range(20):
+        for tool, seconds in (("read", 1), ("build", 40)):
+            returns.paused(f"{tool}{number}", "", tool, 100 * number)
+            returns.resumed(f"{tool}{number}", 100 * number + seconds)
+    assert 1 < returns.hold_s("", "read", 100_000) < 3
+    assert returns.hold_s("", "build", 100_000) == 0 < 40 < returns.hold_s("", "build", 1_000_000)
+
+
+def order(tickets, now=10):
+    lineup, served = Lineup(300), []
+    for waiting in tickets:
+        lineup.add(waiting)
+    while len(lineup):
+        served.append(lineup.first(now))
+        lineup.remove(served[-1])
+        lineup.served(served[-1])
+    return [tickets.index(waiting) for waiting in served]
+
+
+def test_warm_then_marked_then_cold_within_a_priority_and_the_overdue_first():
+    def tickets():
+        return [
+            ticket(),
+            ticket(lane=Lane.MARKED, arrived=5),
+            ticket(lane=Lane.WARM, arrived=6),
+            ticket(priority=-1, arrived=7),
+        ]
+
+    assert order(tickets()) == [3, 2, 1, 0]
+    assert order(tickets(), now=300) == [0, 3, 2, 1]
+
+
+def test_one_tenants_burst_does_not_delay_another():
+    assert order([*(ticket("busy") for _ in range(9)), ticket("quiet")]).index(9) == 1
+
+
+def test_a_conversation_keeps_its_rank_until_that_is_overloaded():
+    ranks = Ranks(2)
+    with ExitStack() as running:
+        assert [running.enter_context(ranks.place(name)) for name in "abab"] == [0, 1, 0, 1]
+        assert [running.enter_context(ranks.place("a")) for _ in range(12)] == [0] * 11 + [1]
