@@ -1,4 +1,4 @@
-"""`warmline bench masks`: what a mask costs, beside xgrammar as vLLM uses it and beside plain outlines-core."""
+"""`warmline bench masks`: what a mask costs, beside xgrammar as vLLM uses it and plain outlines-core."""
 
 import argparse
 import json

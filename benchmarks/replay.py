@@ -78,7 +78,8 @@ def _body(step: Step, tokens: int) -> Json:
 
 
 async def _timed(client: httpx.AsyncClient, step: Step, body: Json, number: int, turn: int) -> Sample:
-    start, first, usage = time.perf_counter(), 0.0, {}
+    start, first = time.perf_counter(), 0.0
+    usage: Json = {}
     try:
         async with client.stream("POST", step.path, json=body, headers=step.headers) as response:
             if response.is_error:

@@ -1,4 +1,4 @@
-"""`warmline simulate`: traces through vLLM's real scheduler, with and without our policy, on a virtual clock."""
+"""`warmline simulate`: traces through vLLM's scheduler, with and without our policy, on a virtual clock."""
 
 import argparse
 import json

@@ -15,10 +15,10 @@ from warmline.server.recording import read_recording
 
 Json = dict[str, Any]
 
-_WORDS = (
+_WORDS = (  # one token each, in the tokenizers that we know
     "the order was placed on time and sent from our main store with two more items still in stock but one "
     "price did not match so support will check each record before any refund is paid back to this customer"
-).split()  # one token each, in the tokenizers that we know
+).split()
 _AREAS = ("order", "invoice", "ticket", "customer", "shipment", "refund")
 _KEPT_HEADERS = {
     *("x-session-id", "session-id", "thread-id", "x-claude-code-session-id", "x-claude-code-agent-id"),

@@ -28,7 +28,8 @@ Grammar = str | list[Any]
 _PLAIN = r'[^"\\\x00-\x1f]'
 _HEX = "[0-9a-fA-F]"
 # A surrogate pair is one character, and half of one is not text.
-_UNICODE = rf"u(?:[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+_PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_UNICODE = rf"u(?:[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{_PAIR})"
 _CHARACTERS = rf'(?:{_PLAIN}|\\(?:["\\/bfnrt]|{_UNICODE}))*'
 _MAX_DIGITS = 15  # what a double holds exactly, so that a client's parser sees the number that we checked
 

@@ -7,7 +7,7 @@ from warmline.scheduler.policy import Prefix
 
 
 class Cache:
-    """A `Pool` over vLLM's `KVCacheManager`. It leans on `block_pool` and `coordinator`, which aren't public."""
+    """A `Pool` over vLLM's `KVCacheManager`. Its `block_pool` and `coordinator` aren't public."""
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._pool = manager, manager.block_pool

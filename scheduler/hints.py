@@ -1,4 +1,4 @@
-"""What the front end tells the engine about a request. It travels in vLLM's `kv_hints`, which no client can set."""
+"""What the front end tells the engine about a request, in vLLM's `kv_hints`, which no client can set."""
 
 from dataclasses import dataclass, field
 from typing import Any

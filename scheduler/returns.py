@@ -8,7 +8,7 @@ _REMEMBERED = 4096
 _ANY_CALL = "\0"
 NO_CALL = ""
 
-# Until something is learned: in traces of Claude Code, a result comes in about 8 s and a person in about 67 s.
+# Until something is learned. In traces of Claude Code, a result takes about 8 s and a person about 67 s.
 _PRIORS = {_ANY_CALL: (2.0, 5.0, 8.0, 15.0), NO_CALL: (30.0, 60.0, 90.0, 300.0)}
 
 

@@ -19,7 +19,7 @@ class Settings:
     headroom: float = 0.1  # of the pool: what a cold request must leave for the warm ones to grow into
     cold_chunk: int = 1024  # tokens of a prefill in one step, while warm turns run beside it
     gauges: Path | None = None
-    # A logits processor sees only a request's `extra_args`, which clients can set too. So our key is a secret.
+    # A logits processor sees only a request's `extra_args`, which clients can set too, so our key is secret.
     device_argument: str = ""
 
     def to_environment(self) -> None:

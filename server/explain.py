@@ -15,7 +15,7 @@ ADVICE = {
     "system_changed": "Keep the instructions fixed, and send what changes as a later message.",
     "tools_changed": "Send the same tools in the same order at every turn, and narrow them with tool_choice.",
     "messages_changed": "Only append to the history. If it must be trimmed, trim rarely and deeply.",
-    "template": "The chat template writes an earlier turn differently later on. Most often it drops reasoning.",
+    "template": "The chat template rewrites an earlier turn. Most often it drops reasoning.",
 }
 
 
@@ -93,7 +93,8 @@ def _report(places: Sequence[str], stock: Sequence[Rehearsed], ours: Sequence[Re
     yield f"{len(places)} requests, with a cache that never evicts:"
     for name, turns in (("stock vLLM", stock), ("Warmline", ours)):
         total = totals(turns)
+        share = total["recomputed_tokens"] / max(total["history_tokens"], 1)
         yield (
-            f"  {name:<10}  prefills {total['prefill_tokens']:,} of {total['prompt_tokens']:,} tokens, and recomputes "
-            f"{total['recomputed_tokens']:,} ({total['recomputed_tokens'] / max(total['history_tokens'], 1):.1%} of history)"
+            f"  {name:<10}  prefills {total['prefill_tokens']:,} of {total['prompt_tokens']:,} tokens, "
+            f"and recomputes {total['recomputed_tokens']:,} ({share:.1%} of history)"
         )

@@ -107,6 +107,6 @@ def _diff(plan: Plan) -> tuple[str, str] | None:
         return None
     prompts = (unchain(plan.previous.pieces), plan.prompt.pieces)
     old, new = (readable("".join(piece.text for piece in pieces)) for pieces in prompts)
-    place = len(commonprefix([old, new]))
+    place = len(commonprefix([old, new]))  # noqa: RUF071 (these are texts, not paths)
     window = slice(max(place - _QUOTED, 0), place + _QUOTED)
     return old[window], new[window]

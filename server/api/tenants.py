@@ -22,7 +22,7 @@ class AnthropicKey:
 
 
 def tenant_of(request: Request) -> str:
-    """Also the tenant's cache salt, so it can't be derived without the key. Empty on a server without keys."""
+    """Also the tenant's cache salt, so it can't be derived without the key. Empty if there are no keys."""
     if not request.app.state.has_keys:
         return ""
     key = request.headers.get("authorization", "").partition(" ")[2]

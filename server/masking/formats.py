@@ -22,7 +22,10 @@ class Tags:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """opener, first, then calls joined by `between`, then last. A call is: before, name, after, arguments, closer."""
+    """A reply's calls are: opener, first, each call joined by `between`, last.
+
+    A call is: before, name, after, arguments, closer.
+    """
 
     parsers: tuple[str, ...]  # vLLM's names for this format; the first is the one to start it with
     signs: tuple[str, ...]  # what a chat template that writes this format contains

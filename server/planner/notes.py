@@ -71,14 +71,19 @@ def _replacement(old: str, new: str, is_time: bool) -> str:
 
 def additions_note(added: Iterable[tuple[str, str]]) -> str:
     return "\n\n".join(
-        f"Added to your instructions{f', after {json.dumps(anchor, ensure_ascii=False)}' if anchor else ''}:\n{text}"
+        "Added to your instructions"
+        + (f", after {json.dumps(anchor, ensure_ascii=False)}" if anchor else "")
+        + f":\n{text}"
         for anchor, text in added
     )
 
 
 def tools_note(tools: Sequence[Tool]) -> str:
     definitions = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
-    return f"You also have access to these tools. A definition here replaces an earlier one:\n<tools>\n{definitions}\n</tools>"
+    return (
+        "You also have access to these tools. A definition here replaces an earlier one:\n"
+        f"<tools>\n{definitions}\n</tools>"
+    )
 
 
 def allowed_note(allowed: Sequence[str], known: Sequence[str], before_call: bool) -> str:

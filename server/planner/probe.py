@@ -44,7 +44,7 @@ class Traits:
         switch = "".join(f", kept with {key}={value}" for key, value in self.reasoning_switch.items())
         return "; ".join(
             [
-                f"system messages in mid-history: {'yes' if self.later_system else 'folded into a neighbour'}",
+                f"system messages in mid-history: {'yes' if self.later_system else 'folded in'}",
                 f"tools: {self.tools}",
                 f"reasoning in history: {self.reasoning}{switch}",
                 f"a date of its own: {'yes' if self.dates else 'no'}",

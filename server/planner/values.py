@@ -6,8 +6,8 @@ from functools import cache
 from babel import Locale
 
 _LANGUAGES = (
-    "ar bg bn ca cs da de el en es fa fi fr he hi hr hu id it ja ko ms nb nl pl pt ro ru sk sr sv sw ta th tr "
-    "uk ur vi zh zh_Hant"
+    "ar bg bn ca cs da de el en es fa fi fr he hi hr hu id it ja ko ms nb nl pl pt ro ru sk sr sv sw ta th "
+    "tr uk ur vi zh zh_Hant"
 )
 # Words of scripts with spaces; in the others, a name may touch the text around it.
 _LETTER = r"[^\W\d_\u0e00-\u0e7f\u2e80-\ud7ff]"

@@ -27,7 +27,8 @@ def client(start, random_model, tmp_path_factory):
         "prompt_lookup_min": 1,
         "prompt_lookup_max": 2,
     }
-    flags = "--load-format dummy --kv-cache-memory-bytes 100000000 --tool-call-parser hermes --data-parallel-size 2"
+    flags = "--load-format dummy --kv-cache-memory-bytes 100000000 --tool-call-parser hermes"
+    flags += " --data-parallel-size 2"
     with start(str(model), *flags.split(), "--speculative-config", json.dumps(speculation)) as client:
         yield client
 

@@ -104,7 +104,8 @@ from triton.backends.compiler import GPUTarget
 from warmline.kernels.step_triton import BLOCK, MEMO, step_kernel as kernel
 
 signature = dict.fromkeys(kernel.arg_names[:14], "*i32") | dict.fromkeys(kernel.arg_names[14:], "i32")
-signature |= dict(logits="*fp32", text="*u8", memo="*i64", positions="*i64", MEMO="constexpr", BLOCK="constexpr")
+signature |= dict(logits="*fp32", text="*u8", memo="*i64", positions="*i64")
+signature |= dict(MEMO="constexpr", BLOCK="constexpr")
 source = triton.compiler.ASTSource(kernel, signature, dict(MEMO=MEMO, BLOCK=BLOCK))
 print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"])
 """
