@@ -22,8 +22,9 @@ from warmline.benchmarks.arguments import positive, seconds, show
 from warmline.benchmarks.traces import BLOCK, Setup, Trace, read_traces
 from warmline.scheduler.settings import Settings
 
-POLICIES = ("stock", "best_cap", "longest_prefix", "warmline", "unlimited")
+POLICIES = ("stock", "best_cap", "small_steps", "longest_prefix", "warmline", "unlimited")
 _CAPS = (0.8, 1.1, 1.5, 2.0)  # times as many conversations as fit in the cache
+_STEPS = (256, 512)  # tokens: stock, too, can hide prefill behind decoding
 _SWEEP = (0.5, 0.75, 1, 1.5, 2, 3, 4)
 
 Figures = dict[str, float]
@@ -99,6 +100,7 @@ def _baselines(traces: Sequence[Trace], args: argparse.Namespace) -> list[tuple[
     setups = {
         "stock": [stock],
         "best_cap": [replace(stock, cap=cap) for cap in caps],
+        "small_steps": [replace(stock, step_tokens=tokens) for tokens in _STEPS],
         "longest_prefix": [replace(stock, policy="longest_prefix")],
         "warmline": [replace(stock, policy="warmline")],
         "unlimited": [replace(stock, kv_tokens=max(everything, args.kv_tokens))],

@@ -56,7 +56,9 @@ class Simulation:
         kind: Any = SCHEDULERS[setup.policy]
         if setup.policy == "warmline":
             kind = partial(kind, settings=setup.settings, clock=lambda: self.now)
-        self._scheduler = make_scheduler(kind, [attention(BLOCK)], setup.kv_tokens // BLOCK)
+        self._scheduler = make_scheduler(
+            kind, [attention(BLOCK)], setup.kv_tokens // BLOCK, setup.step_tokens
+        )
         self._due: list[tuple[float, int, int, float]] = []  # when, trace, turn, and since when it has waited
         self._active: dict[str, tuple[int, int]] = {}
         self._unanswered: dict[str, float] = {}

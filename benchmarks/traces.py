@@ -52,6 +52,7 @@ class Setup:
     conversations: int  # at once; when one ends, the next trace begins
     kv_tokens: int
     cap: int | None = None  # conversations let in; the others wait for one of them to end
+    step_tokens: int = 8192
     cpu_tokens: int = 0
     settings: Settings = field(default_factory=Settings)
 

@@ -18,7 +18,8 @@ from warmline.scheduler.policy import Policy
 from warmline.scheduler.queue import LineupQueue
 from warmline.scheduler.settings import Settings
 
-_TIMED_PREFILL = 256  # tokens in a step from which its time says how fast prefill is
+_TIMED_PREFILL = 128  # tokens in a step from which its time says how fast prefill is
+_CHUNK_A_REQUEST = 32  # about the tokens that a GPU computes while it reads one long history
 
 
 class WarmlineScheduler(Scheduler):
@@ -77,14 +78,20 @@ class WarmlineScheduler(Scheduler):
         self._now = self.waiting.now = self._clock()
         self.admission.leases.expire(self._now)
         self._shielding = bool(self._warm_running or self.admission.lineup.lanes[Lane.WARM])
-        chunk = min(self._settings.cold_chunk, self.max_num_scheduled_tokens // 2)
-        shielded = self._shielding and self.scheduler_config.enable_chunked_prefill
-        self.scheduler_config.long_prefill_token_threshold = (
-            min(self._chunk_limit or chunk, chunk) if shielded else self._chunk_limit
-        )
+        self.scheduler_config.long_prefill_token_threshold = self._chunk()
         output = super().schedule(*args, **kwargs)
         output.warmline_began = self._now
         return output
+
+    def _chunk(self) -> int:
+        """The most that one prefill gets of this step, or 0 for no limit.
+
+        Decoding waits for memory and prefill for arithmetic, so a small chunk rides along almost free.
+        """
+        if not (self._shielding and self.scheduler_config.enable_chunked_prefill):
+            return int(self._chunk_limit)
+        chunk = max(self._settings.prefill_chunk, _CHUNK_A_REQUEST * len(self.running))
+        return int(min(chunk, self._chunk_limit or chunk, self.max_num_scheduled_tokens // 2))
 
     def _may_start(self, request: Any, cached_tokens: int, cached: Any) -> bool:
         ticket, hints = self._tickets[request.request_id], self._hints[request.request_id]

@@ -14,7 +14,7 @@ from warmline.scheduler.lineup import Lane, Lineup, Ticket
 from warmline.scheduler.returns import Returns
 from warmline.scheduler.settings import Settings
 
-_WARM_SHARE = 2 / 3  # of the turn before, still cached
+_WARM_SHARE = 0.5  # of the turn before, still cached
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,9 @@ class Returns:
 
         A recompute stalls the whole pool, and a hold idles only the turn's own share. Both grow with
         the turn's size, so a hit is worth as many seconds of holding as it takes to fill the pool.
+        Half of that is counted, since others decode and pause while a prefill runs.
         """
-        worth = pool_tokens * (self._seconds_per_token or 0)
+        worth = pool_tokens * (self._seconds_per_token or 0) / 2
         kind = _ANY_CALL if tool else NO_CALL
         own = self._pauses.get((tenant, tool), ())
         pauses = sorted(own if len(own) >= _TRUSTED else self._pauses.get((tenant, kind), _PRIORS[kind]))

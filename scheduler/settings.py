@@ -16,8 +16,8 @@ _VARIABLE = "WARMLINE_SCHEDULER"
 class Settings:
     max_wait_s: float = 300
     breakpoint_share: float = 0.5  # of the pool, split among the tenants that have breakpoints
-    headroom: float = 0.1  # of the pool: what a cold request must leave for the warm ones to grow into
-    cold_chunk: int = 1024  # tokens of a prefill in one step, while warm turns run beside it
+    headroom: float = 0.03  # of the pool: what a cold request must leave for the warm ones to grow into
+    prefill_chunk: int = 256  # tokens of a prefill in one step, while a few warm turns run beside it
     gauges: Path | None = None
     # A logits processor sees only a request's `extra_args`, which clients can set too, so our key is secret.
     device_argument: str = ""

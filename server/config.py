@@ -57,6 +57,7 @@ class PlannerSettings(Section):
 class SchedulerSettings(Section):
     max_wait_s: float = Field(default=300, ge=0)
     breakpoint_share: float = Field(default=0.5, ge=0, le=1)
+    prefill_chunk: int = Field(default=256, gt=0)
 
 
 class MaskSettings(Section):
