@@ -66,9 +66,11 @@ def _arguments(argv: Sequence[str]) -> Namespace:
         parser.set_defaults(
             model=CPU_MODEL, enforce_eager=True, block_size=32, kv_cache_memory_bytes=CPU_CACHE_BYTES
         )
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ.setdefault("OMP_NUM_THREADS", str(len(os.sched_getaffinity(0))))
     args = parser.parse_args(list(argv))
+    if current_platform.is_cpu():
+        workers = args.data_parallel_size * args.tensor_parallel_size * args.pipeline_parallel_size
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // max(workers, 1), 1)))
     args.model = args.model_tag or args.model
     if args.headless or (args.api_server_count or 1) > 1 or getattr(args, "grpc", False):
         raise SystemExit(

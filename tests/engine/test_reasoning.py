@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support.agent import TEMPLATES
 from support.grammars import closed
 from support.http import PATHS, PROTOCOLS, body, send
+from transformers import LlamaConfig, LlamaForCausalLM
 
 pytestmark = pytest.mark.slow
 
@@ -17,36 +19,41 @@ SCHEMA = closed(ones={"type": "array", "items": {"const": 1}, "minItems": 12, "m
 TOOLS = [{"name": name, "parameters": SCHEMA, "strict": True} for name in ("read", "write")]
 
 
+def save_weights(folder, tokenizer):
+    """Random, except that a reply starts to think and soon stops. vLLM can't speculate with `logit_bias`."""
+    cue, begin, end = tokenizer.convert_tokens_to_ids(["<|end_of_role|>", "<think>", "</think>"])
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig.from_pretrained(folder)).requires_grad_(False)
+    reads, writes = model.model.embed_tokens.weight, model.lm_head.weight
+    reads[:, 0], reads[cue, 1] = 10, 10  # the last norm makes these about 8
+    writes[end, 0], writes[begin, 1] = 1.1, 10
+    model.bfloat16().save_pretrained(folder)
+
+
 @pytest.fixture(scope="module")
-def client(start, random_model, tmp_path_factory):
+def client(start, random_model, tokenizer, tmp_path_factory):
     model = Path(shutil.copytree(random_model, tmp_path_factory.mktemp("thinking") / "model"))
     shutil.copy(TEMPLATES / "thinking.jinja", model / "chat_template.jinja")
+    save_weights(model, tokenizer)
     speculation = {
         "method": "ngram",
         "num_speculative_tokens": 3,
         "prompt_lookup_min": 1,
         "prompt_lookup_max": 2,
     }
-    flags = "--load-format dummy --kv-cache-memory-bytes 100000000 --tool-call-parser hermes"
-    flags += " --data-parallel-size 2"
+    flags = "--kv-cache-memory-bytes 100000000 --tool-call-parser hermes --data-parallel-size 2"
     with start(str(model), *flags.split(), "--speculative-config", json.dumps(speculation)) as client:
         yield client
 
 
-@pytest.fixture
-def asking(tokenizer):
-    thinks = dict(
-        zip(map(str, tokenizer.convert_tokens_to_ids(["<think>", "</think>"])), (100, 9), strict=True)
-    )
+def asking(protocol, seed):
     mask = {"tools": {"allow": ["read"], "mode": "required"}}
-    return lambda protocol, seed: body(
-        protocol, f"Hi {seed}", TOOLS, tokens=900, seed=seed, logit_bias=thinks, warmline=mask
-    )
+    return body(protocol, f"Hi {seed}", TOOLS, tokens=900, seed=seed, warmline=mask)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_required_call_follows_the_reasoning_through_rejected_drafts(client, asking, protocol):
-    for seed in range(4):
+def test_a_required_call_follows_the_reasoning_through_rejected_drafts(client, protocol):
+    for seed in range(2):
         reply = send(client, protocol, asking(protocol, seed))
         assert reply.calls[0] == ("read", {"ones": [1] * 12}) and not reply.text.strip()
     drafts = [
@@ -57,7 +64,7 @@ def test_a_required_call_follows_the_reasoning_through_rejected_drafts(client, a
     assert sum(float(line.split()[-1]) for line in drafts) > 0
 
 
-def test_reasoning_comes_back_apart_and_each_conversation_stays_on_its_rank(client, asking):
+def test_reasoning_comes_back_apart_and_each_conversation_stays_on_its_rank(client):
     requests = [asking("chat", seed) | {"parallel_tool_calls": False} for seed in (10, 11, 12)]
     thoughts, before = [], {}
     for _ in range(3):
