@@ -17,7 +17,7 @@ from warmline.benchmarks.weightless import attention, make_request, make_schedul
 from warmline.scheduler.adapter import WarmlineScheduler
 from warmline.scheduler.hints import Hints
 
-_BLOCK, _REQUESTS, _SETTLING, _TIMED = 16, 1256, 500, 4000
+_BLOCK, _REQUESTS, _SETTLING, _TIMED = 16, 1256, 500, 3000
 
 
 def run(argv: Sequence[str]) -> None:

@@ -175,7 +175,7 @@ class WarmlineScheduler(Scheduler):
         if not abandoned:
             self._mark(request)
             if hints.may_return:
-                prefix = self._cache.prefix(request, _computed(request))
+                prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
                 self.admission.finished(hints, prefix, self._called_tool(request, hints), self._clock())
         self.admission.leases.release(self._tickets.pop(request.request_id))
         del self._hints[request.request_id]
@@ -216,11 +216,16 @@ class _GatedManager:
             setattr(self, name, value)  # some are called for every request at every step
         return value
 
-    def allocate_slots(self, request: Any, tokens: int, **options: Any) -> Any:
-        if "new_computed_blocks" in options:  # only given for a waiting request
-            cached = options["num_new_computed_tokens"], options["new_computed_blocks"]
-            if not self._may_start(request, *cached):
-                return None
-        while (blocks := self._allocate(request, tokens, **options)) is None and self._may_retry(request):
-            pass
-        return blocks
+    def allocate_slots(self, request: Any, tokens: int, num_lookahead_tokens: int, **waiting: Any) -> Any:
+        """vLLM gives the other arguments only for a waiting request."""
+        # Every running request comes this way at every step, and passing keywords is slower.
+        if not waiting and (blocks := self._allocate(request, tokens, 0, None, num_lookahead_tokens)):
+            return blocks
+        if waiting and not self._may_start(
+            request, waiting["num_new_computed_tokens"], waiting["new_computed_blocks"]
+        ):
+            return None
+        while True:
+            blocks = self._allocate(request, tokens, num_lookahead_tokens=num_lookahead_tokens, **waiting)
+            if blocks is not None or not self._may_retry(request):
+                return blocks

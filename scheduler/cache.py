@@ -13,16 +13,17 @@ class Cache:
         self._manager, self._pool = manager, manager.block_pool
         self.size: int = len(self._pool.blocks) - 1  # one is vLLM's null block
         self.free = self._pool.get_num_free_blocks
+        self._block = self._pool.blocks.__getitem__
 
     def pin(self, blocks: Sequence[int]) -> None:
-        self._pool.touch([self._pool.blocks[block] for block in blocks])
+        self._pool.touch(list(map(self._block, blocks)))
 
     def unpin(self, blocks: Sequence[int]) -> None:
-        self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
+        self._pool.free_blocks(map(self._block, blocks))
 
     def prefix(self, request: Any, limit: int) -> Prefix:
         """What is cached of a request's first `limit` tokens. Changes nothing."""
-        if not self._manager.enable_caching:
+        if not (limit and self._manager.enable_caching):
             return Prefix(0, [])
         groups, tokens, _ = self._manager.coordinator.find_longest_cache_hit(request.block_hashes, limit)
         if len(groups) == 1:
@@ -35,6 +36,14 @@ class Cache:
             if not block.is_null
         ]
         return Prefix(tokens, [block for _, block in sorted(placed)])
+
+    def own_prefix(self, request: Any, limit: int, block_tokens: int) -> Prefix:
+        """The same for a running request, with no look-up where it holds every block itself."""
+        first, *others = self._manager.get_blocks(request.request_id).blocks
+        blocks = first[: limit // block_tokens]
+        if others or not blocks or blocks[0].is_null or blocks[-1].block_hash is None:
+            return self.prefix(request, limit)
+        return Prefix(len(blocks) * block_tokens, [block.block_id for block in blocks])
 
     def blocks_to_start(self, request: Any, cached_tokens: int, cached: Any) -> int:
         """The free blocks that a waiting request needs for its whole prompt, by vLLM's own reckoning."""

@@ -1,10 +1,11 @@
 """Leases: blocks kept for a request that is expected, and the order in which they are given up."""
 
-import math
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import count
 from typing import Protocol
 
 TURN_SECONDS = 600.0  # how long a conversation's last turn is leased, if nothing needs the room
@@ -42,17 +43,22 @@ class Lease:
     blocks: list[int]  # in the order of their tokens
     rank: Rank  # once it is no longer due
     expires: float
-    due_until: float = -math.inf
+    due_until: float | None = None
+
+    @property
+    def standing(self) -> Rank:
+        return self.rank if self.due_until is None else Rank.DUE
 
 
 class Leases:
     def __init__(self, pool: Pool, breakpoint_share: float) -> None:
         self._pool, self._share = pool, breakpoint_share
         self._leases: dict[Hashable, Lease] = {}
+        self._ranks: dict[Rank, dict[Hashable, Lease]] = {rank: {} for rank in Rank}  # each oldest first
+        self._alarms: list[tuple[float, int, Hashable]] = []  # a heap: when a lease may sink or expire
+        self._numbers = count()
         self._holders: Counter[int] = Counter()
         self._marked: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        self._order: list[tuple[Rank, Hashable]] = []
-        self._stale_at = -math.inf  # when `_order` must be made again
         self.given_up = 0
 
     def __len__(self) -> int:
@@ -73,11 +79,13 @@ class Leases:
             key if key in self._leases or len(self._leases) < MAX_LEASES else next(iter(self._leases))
         )
         if lease.blocks:
-            self._leases[key] = lease
+            self._leases[key] = self._ranks[lease.standing][key] = lease
             self._holders.update(lease.blocks)
             if lease.rank == Rank.MARKED:
                 self._marked[lease.tenant].update(lease.blocks)
-            self._stale_at = -math.inf
+            heapq.heappush(self._alarms, self._alarm(key))
+            if len(self._alarms) > 4 * MAX_LEASES:  # most are of leases that are gone
+                self._alarms = sorted(map(self._alarm, self._leases))
 
     def release(self, key: Hashable) -> None:
         if lease := self._leases.get(key):
@@ -88,50 +96,57 @@ class Leases:
             self.release(key)
 
     def doubt(self, key: Hashable) -> None:
-        if lease := self._leases.get(key):
-            lease.rank, lease.due_until, self._stale_at = Rank.DOUBTFUL, -math.inf, -math.inf
+        if key in self._leases:
+            self._sink(key, Rank.DOUBTFUL)
 
     def expire(self, now: float) -> None:
-        if now >= self._stale_at:
-            for key in [key for key, lease in self._leases.items() if lease.expires <= now]:
+        while self._alarms and self._alarms[0][0] <= now:
+            key = heapq.heappop(self._alarms)[-1]
+            if (lease := self._leases.get(key)) and lease.expires <= now:
                 self.release(key)
-            # Within a rank, what was used longest ago goes first: the dict is in the order of granting.
-            self._order = sorted(self._ranked(now), key=lambda entry: entry[0])
-            moments = (time for lease in self._leases.values() for time in (lease.expires, lease.due_until))
-            self._stale_at = min((time for time in moments if time > now), default=math.inf)
+            elif lease and lease.due_until is not None and lease.due_until <= now:
+                self._sink(key, lease.rank)
 
     def reclaim(self, wanted: int, reach: Rank, now: float) -> bool:
         """Give up leases of at most `reach`, each from its tail, until `wanted` blocks are free."""
         if self._pool.free() >= wanted:
             return True
         self.expire(now)
-        for rank, key in self._order:
-            if rank > reach:
-                break
-            while (lease := self._leases.get(key)) and (count := wanted - self._pool.free()) > 0:
-                if rank == Rank.EXCESS and (count := min(count, self._excess(lease.tenant))) <= 0:
+        for rank, key, lease in self._weakest_first(reach):
+            while lease.blocks and (short := wanted - self._pool.free()) > 0:
+                if rank == Rank.EXCESS and (short := min(short, self._excess(lease.tenant))) <= 0:
                     break
                 # Blocks that others hold too free nothing, so each round takes a part of the lease at least.
-                count = min(max(count, len(lease.blocks) // 256), len(lease.blocks))
-                self.given_up += count
-                self._trim(key, count)
+                part = min(max(short, len(lease.blocks) // 256), len(lease.blocks))
+                self.given_up += part
+                self._trim(key, part)
             if self._pool.free() >= wanted:
                 return True
         return False
 
-    def _ranked(self, now: float) -> Iterator[tuple[Rank, Hashable]]:
-        for key, lease in self._leases.items():
-            if lease.rank == Rank.MARKED and self._excess(lease.tenant) > 0:
-                yield Rank.EXCESS, key
-            yield Rank.DUE if now < lease.due_until else lease.rank, key
+    def _weakest_first(self, reach: Rank) -> Iterator[tuple[Rank, Hashable, Lease]]:
+        for rank, own in self._ranks.items():
+            if rank <= reach and (leases := self._ranks[Rank.MARKED] if rank == Rank.EXCESS else own):
+                for key in list(leases):
+                    yield rank, key, leases[key]
+
+    def _alarm(self, key: Hashable) -> tuple[float, int, Hashable]:
+        lease = self._leases[key]
+        when = lease.expires if lease.due_until is None else min(lease.due_until, lease.expires)
+        return when, next(self._numbers), key
+
+    def _sink(self, key: Hashable, rank: Rank) -> None:
+        lease = self._ranks[rank][key] = self._ranks[self._leases[key].standing].pop(key)
+        lease.rank, lease.due_until = rank, None
+        heapq.heappush(self._alarms, self._alarm(key))
 
     def _excess(self, tenant: str) -> int:
         return len(self._marked[tenant]) - int(self._share * self._pool.size / len(self._marked))
 
-    def _trim(self, key: Hashable, count: int) -> None:
+    def _trim(self, key: Hashable, part: int) -> None:
         lease = self._leases[key]
-        tail = lease.blocks[-count:][::-1]
-        del lease.blocks[-count:]
+        tail = lease.blocks[-part:][::-1]
+        del lease.blocks[-part:]
         self._pool.unpin(tail)
         _subtract(self._holders, tail)
         if lease.rank == Rank.MARKED:
@@ -139,11 +154,10 @@ class Leases:
             if not self._marked[lease.tenant]:
                 del self._marked[lease.tenant]
         if not lease.blocks:
-            del self._leases[key]
-            self._stale_at = -math.inf
+            del self._leases[key], self._ranks[lease.standing][key]
 
 
 def _subtract(counts: Counter[int], blocks: Sequence[int]) -> None:
     for block in blocks:
-        if (count := counts.pop(block)) > 1:
-            counts[block] = count - 1
+        if (holders := counts.pop(block)) > 1:
+            counts[block] = holders - 1
