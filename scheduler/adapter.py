@@ -94,6 +94,8 @@ class WarmlineScheduler(Scheduler):
         return int(min(chunk, self._chunk_limit or chunk, self.max_num_scheduled_tokens // 2))
 
     def _may_start(self, request: Any, cached_tokens: int, cached: Any) -> bool:
+        if request.num_computed_tokens:  # it was admitted when its blocks began to load from the CPU tier
+            return True
         ticket, hints = self._tickets[request.request_id], self._hints[request.request_id]
         # Chunked prefills side by side would compute a shared prefix twice, and stall warm turns again.
         if (
@@ -105,14 +107,17 @@ class WarmlineScheduler(Scheduler):
         if not (self.admission.leases or hints.may_return):
             return True
         blocks = self._cache.blocks_to_start(request, cached_tokens, cached)
-        return self.admission.make_room(ticket, hints, blocks, not self.running, self._now)
+        return self.admission.make_room(ticket, hints, blocks, self._is_idle(), self._now)
+
+    def _is_idle(self) -> bool:
+        return not (self.running or self._inflight_prefills)  # those include loads from the CPU tier
 
     def _is_long_prefill(self, request: Any) -> bool:
         return request.status == RequestStatus.RUNNING and request.request_id not in self._warm_running
 
     def _may_retry(self, request: Any) -> bool:
         """After a failed allocation: frees a block more, if this request has a right to it."""
-        if request.status != RequestStatus.RUNNING and self.running:
+        if not (request.num_computed_tokens or request.status == RequestStatus.RUNNING or self._is_idle()):
             return False
         return self.admission.grow(self._cache.free() + 1, self._now)
 
@@ -177,7 +182,7 @@ class WarmlineScheduler(Scheduler):
             if hints.may_return:
                 prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
                 self.admission.finished(hints, prefix, self._called_tool(request, hints), self._clock())
-        self.admission.leases.release(self._tickets.pop(request.request_id))
+        self.admission.leave(self._tickets.pop(request.request_id))
         del self._hints[request.request_id]
         self._unmarked.pop(request.request_id, None)
         self._warm_running.discard(request.request_id)

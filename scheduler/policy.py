@@ -82,6 +82,11 @@ class Policy:
             self._overdue += self.lineup.is_overdue(ticket, now)
             self._waited += now - ticket.arrived
 
+    def leave(self, ticket: Ticket) -> None:
+        """A request can end while it waits: by an abort, or by a token in flight when it was preempted."""
+        self.lineup.remove(ticket)
+        self.leases.release(ticket)
+
     def mark(self, key: Hashable, tenant: str, prefix: Prefix, ttl_s: float, now: float) -> None:
         """`key` stands for the prefix, so marking it again renews one lease."""
         known = self.leases.get(key)

@@ -35,7 +35,8 @@ class LineupQueue(RequestQueue):
         return ticket.request
 
     def remove_request(self, request: Any) -> None:
-        self._lineup.remove(self._tickets[request.request_id])
+        if ticket := self._tickets.get(request.request_id):  # one that ended has left with its ticket
+            self._lineup.remove(ticket)
 
     def remove_requests(self, requests: Iterable[Any]) -> None:
         for request in requests:

@@ -1,85 +1,19 @@
 """Our scheduler on vLLM's real classes and block pool."""
 
-from collections import deque
-from functools import partial
-from itertools import count
-
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-
-from warmline.scheduler.hints import Hints
-from warmline.scheduler.settings import Settings
+from support.rig import BLOCKS, Rig
 
 pytestmark = pytest.mark.slow
 
-BLOCK, BLOCKS = 16, 64
 SPECS = ["full", "sliding", "full and sliding", "full and mamba"]
 
 
-class Rig:
-    """An asynchronous scheduler plans a step before the last one's result is in."""
-
-    def __init__(self, spec="full", is_async=False, blocks=BLOCKS, step_tokens=128, **options):
-        import torch
-        from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec
-
-        from warmline.benchmarks import weightless
-        from warmline.scheduler.adapter import WarmlineScheduler
-
-        kinds = {
-            "full": weightless.attention(BLOCK),
-            "sliding": weightless.attention(BLOCK, SlidingWindowSpec, sliding_window=48),
-            "mamba": MambaSpec(
-                block_size=BLOCK, shapes=((1, 1),), dtypes=(torch.float32,), mamba_cache_mode="align"
-            ),
-        }
-        self.weightless, self.now, self.is_async = weightless, 0.0, is_async
-        kind = partial(WarmlineScheduler, settings=Settings(), clock=lambda: self.now)
-        specs = [kinds[name] for name in spec.split(" and ")]
-        self.scheduler = weightless.make_scheduler(
-            kind, specs, blocks, step_tokens, async_scheduling=is_async, **options
-        )
-        self.flying, self.names, self.cached = deque(), count(), {}
-
-    def add(self, text, tokens, output=2, shared=1 << 20, priority=0, **hints):
-        """Its first `shared` tokens are those of every request with the same `text`."""
-        hashes = [f"{text} {at}".encode() for at in range(min(tokens, shared) // BLOCK)]
-        request = self.weightless.make_request(
-            str(next(self.names)), tokens, output, hashes, BLOCK, Hints(**hints), priority
-        )
-        self.scheduler.add_request(request)
-        return request
-
-    def step(self, seconds=0.05):
-        self.now += seconds
-        step = self.scheduler.schedule()
-        self.cached |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
-        self.flying.append((step, self.weightless.sampled(self.scheduler, step)))
-        self.land(keep=self.is_async)
-        return step
-
-    def land(self, keep=0):
-        while len(self.flying) > keep:
-            self.scheduler.update_from_output(*self.flying.popleft())
-
-    def drain(self):
-        for _ in range(3000):
-            self.step(1)
-            if not self.scheduler.has_unfinished_requests():
-                return self.land()
-        raise AssertionError("a request never ends")
-
-    def serve(self, *args, **options):
-        request = self.add(*args, **options)
-        self.drain()
-        return self.cached[request.request_id]
-
-
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("spec", SPECS)
-def test_no_block_leaks_and_every_request_ends(spec, is_async):
+@pytest.mark.parametrize(("spec", "offload"), [*((spec, False) for spec in SPECS), ("full", True)])
+def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.request import RequestStatus
 
@@ -88,7 +22,8 @@ def test_no_block_leaks_and_every_request_ends(spec, is_async):
     class Traffic(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.rig, self.requests, self.last = Rig(spec, is_async, policy="priority"), [], {}
+            self.rig = Rig(spec, is_async, offload=offload, policy="priority")
+            self.requests, self.last = [], {}
             assert isinstance(self.rig.scheduler, AsyncScheduler) == is_async
 
         @rule(
@@ -120,6 +55,8 @@ def test_no_block_leaks_and_every_request_ends(spec, is_async):
 
         @rule()
         def reset(self):
+            if offload:  # vLLM can't reset during a load
+                self.rig.drain()
             self.rig.land()
             assert self.rig.scheduler.reset_prefix_cache(reset_running_requests=True)
 
@@ -132,7 +69,10 @@ def test_no_block_leaks_and_every_request_ends(spec, is_async):
             assert self.rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == BLOCKS
             assert len(self.rig.scheduler.admission.leases) == len(self.rig.scheduler.admission.lineup) == 0
 
-    run_state_machine_as_test(Traffic, settings=settings(max_examples=25, stateful_step_count=25))
+    brief = settings(
+        max_examples=25, stateful_step_count=25, phases=[Phase.generate]
+    )  # shrinking takes minutes
+    run_state_machine_as_test(Traffic, settings=brief)
     assert any(preemptions)
 
 
@@ -168,3 +108,28 @@ def test_a_retry_after_a_timeout_keeps_what_was_computed():
         rig.step()
     rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
     assert len(rig.scheduler.admission.leases) == 0 and rig.serve("long", 800) == 384
+
+
+def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_leaves_leases_alone():
+    rig = Rig(offload=True)
+    rig.serve("old", 400)
+    for number in range(5):
+        rig.serve(number, 300)
+    rig.serve("agent", 400, lease="agent", may_return=True, breakpoints=[(400, 3600)])
+    loaded, one_off = rig.add("old", 400), rig.add("other", 400)
+    rig.drain()
+    assert rig.cached[loaded.request_id] == 399 and one_off.is_finished()
+    assert rig.scheduler.admission.leases.blocks >= 24
+
+
+def test_a_preempted_request_may_end_on_the_token_that_was_in_flight():
+    rig = Rig(is_async=True, blocks=4)
+    rig.add("first", 32, output=20)
+    second = rig.add("second", 32, output=1)
+    rig.add("third", 32)
+    rig.step()
+    rig.scheduler.running.remove(second)
+    rig.scheduler._preempt_request(second, rig.now)
+    rig.land()
+    assert second.is_finished() and len(rig.scheduler.waiting) == 1
+    rig.drain()
