@@ -49,6 +49,7 @@ def serve(argv: Sequence[str], config: Config | None, data_dir: Path | None = No
 
 
 def _arguments(argv: Sequence[str]) -> Namespace:
+    import torch
     from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.logger import configure_logging_from_args
     from vllm.platforms import current_platform
@@ -66,6 +67,9 @@ def _arguments(argv: Sequence[str]) -> Namespace:
         parser.set_defaults(
             model=CPU_MODEL, enforce_eager=True, block_size=32, kv_cache_memory_bytes=CPU_CACHE_BYTES
         )
+        # Models come in bfloat16, which is several times slower on a CPU that has to emulate it.
+        if not any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name):
+            parser.set_defaults(dtype="float32")
     args = parser.parse_args(list(argv))
     if current_platform.is_cpu():
         workers = args.data_parallel_size * args.tensor_parallel_size * args.pipeline_parallel_size
