@@ -16,7 +16,8 @@ def start(tmp_path_factory):
         with running([*COMMANDS["warmline"], *flags], log) as url:
             with httpx.Client(base_url=url, headers={"authorization": "Bearer one"}, timeout=600) as client:
                 yield client
-            assert not [line for line in log.read_text().splitlines() if " ERROR " in line][-40:]
+            errors = [line for line in log.read_text().splitlines() if " ERROR " in line]
+            assert not [line for line in errors if "Error with model" not in line][-40:]  # vLLM logs a 404 so
             assert httpx.get(f"{url}/health").is_success
 
     return start
