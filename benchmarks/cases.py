@@ -42,7 +42,7 @@ class Case:
 
 
 def make_cases(questions: Sequence[Question]) -> Iterator[Case]:
-    """Each question is asked once, and every fifth also lends its tools to each of the other tasks."""
+    """Each question is asked once, and some also lend their tools to the other tasks."""
     tools = list(
         {question.tools[0]["function"]["name"]: question.tools[0] for question in questions}.values()
     )
@@ -51,7 +51,8 @@ def make_cases(questions: Sequence[Question]) -> Iterator[Case]:
         if number % 5 == 0:
             yield _finish(question)
             yield _newest(question, number // 5)
-            yield _moved(tools[:10], number // 5)
+        if number % 10 == 0:
+            yield _moved(tools[:10], number // 10)
 
 
 def _request(system: str, tools: Sequence[Json], *history: Json, **more: object) -> Json:

@@ -25,7 +25,7 @@ from warmline.benchmarks.replay import connect, served_model
 class Result:
     task: str
     right: bool
-    prefilled: int
+    prefilled: int  # 0 where it isn't measured
     reply: object
 
 
@@ -33,6 +33,7 @@ def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="warmline bench quality", description=__doc__, allow_abbrev=False)
     parser.add_argument("questions", type=Path, metavar="BFCL.json", help="beside its possible_answer folder")
     parser.add_argument("--limit", type=positive, help="questions to use (all)")
+    parser.add_argument("--task", nargs="+", default=[""], help="those whose names begin so (all)")
     parser.add_argument("--concurrency", type=positive, default=24)
     parser.add_argument(
         "--out", type=Path, default=Path("bench-results"), metavar="DIR", help="for the replies"
@@ -41,7 +42,10 @@ def run(argv: Sequence[str]) -> None:
     args, flags = parser.parse_known_args(argv)
     arms: dict[str, list[Result]] = {}
     try:
-        cases = list(make_cases(read_questions(args.questions)[: args.limit]))
+        questions = read_questions(args.questions)[: args.limit]
+        cases = [case for case in make_cases(questions) if case.task.startswith(tuple(args.task))]
+        if not cases:
+            raise ValueError(f"no task begins with {' or '.join(map(repr, args.task))}")
         args.out.mkdir(parents=True, exist_ok=True)
         for server, context in servers(parser, args, flags):
             with context as url:
@@ -62,8 +66,10 @@ async def _ask(
 ) -> list[Result]:
     async def ask(case: Case) -> Result:
         keys = [token_hex(8)] * 2 if case.same_conversation else [token_hex(8), token_hex(8)]
+        requests = list(zip((case.first | {"max_tokens": 1}, case.second), keys, strict=True))
         async with places:
-            for body, key in zip((case.first | {"max_tokens": 1}, case.second), keys, strict=True):
+            # With the planner off, the first request would only warm the cache, as it does for stock.
+            for body, key in requests[prefix == "off" :]:
                 response = await client.post(
                     "/v1/chat/completions", json=body | fixed | {"prompt_cache_key": key}
                 )
@@ -71,7 +77,8 @@ async def _ask(
                     raise RuntimeError(f"{name} answered {response.status_code}: {response.text[:300]}")
         usage, message = response.json()["usage"], response.json()["choices"][0]["message"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        return Result(case.task, case.is_right(message), usage["prompt_tokens"] - cached, message)
+        prefilled = 0 if prefix == "off" else usage["prompt_tokens"] - cached
+        return Result(case.task, case.is_right(message), prefilled, message)
 
     async with client:
         fixed = {"model": await served_model(client), "temperature": 0, "cache_salt": token_hex(16)}
@@ -97,6 +104,7 @@ def _table(arms: dict[str, list[Result]]) -> Table:
         pairs = [(old.right, new.right) for old, new in zip(rows[-2:][0], rows[-1], strict=True)]
         won, lost = pairs.count((False, True)), pairs.count((True, False))
         cells = [f"{sum(r.right for r in row)} ({sum(r.prefilled for r in row):,})" for row in rows]
+        cells = [cell.removesuffix(" (0)") for cell in cells]
         label = "call: all" if task == "call" else task
         grid.add_row(label, str(len(pairs)), *cells, f"{won} / {lost} ({sign_test(won, lost):.2f})")
     return grid
