@@ -14,7 +14,7 @@ from warmline.scheduler.lineup import Lane, Lineup, Ticket
 from warmline.scheduler.returns import Returns
 from warmline.scheduler.settings import Settings
 
-_WARM_SHARE = 0.5  # of the turn before, still cached
+_WARM_SHARE = 0.75  # of the turn before, still cached. With less, half-evicted turns rob each other in turn
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,13 @@ def test_a_cold_request_waits_for_conversations_that_are_due_but_not_for_ever(po
     assert policy.make_room(cold, hints, 50, False, 300)
 
 
+@pytest.mark.parametrize(("blocks", "lane"), [(6, Lane.COLD), (8, Lane.WARM)])
+def test_a_turn_that_lost_much_of_its_history_is_not_warm(policy, blocks, lane):
+    turn = ticket(tokens=1100)
+    policy.arrive(turn, Hints(continues="a", history_tokens=1000), prefix(0, blocks), 0)
+    assert turn.lane == lane
+
+
 def test_with_room_nobody_is_held(policy):
     pause(policy, "a", 0, 30)
     assert policy.make_room(ticket(), Hints(may_return=True), 50, False, 1) and held(policy, "a") == 30
