@@ -57,7 +57,7 @@ def _is_bare(shape: str) -> bool:
 
 
 def _replacement(old: str, new: str, is_time: bool) -> str:
-    """A later time speaks for itself, and small models follow it best with no words around it."""
+    """A later time speaks for itself. Any other value has to withdraw the old one."""
     if len(new) <= 4 * _CONTEXT:
         return new.strip() if is_time else f'"{old.strip()}" has changed to "{new.strip()}".'
     windows: list[list[int]] = []
@@ -67,6 +67,15 @@ def _replacement(old: str, new: str, is_time: bool) -> str:
                 windows.append([max(after.start() - _CONTEXT, 0), 0])
             windows[-1][1] = after.end() + _CONTEXT
     return "\n".join(f"Your instructions now read: ... {new[start:end]} ..." for start, end in windows)
+
+
+def values_note(lines: Iterable[str]) -> str:
+    """Small models overlook a bare line in mid-history."""
+    return "\n".join(["Use this up-to-date information when you answer:", *lines])
+
+
+def moved_note(text: str) -> str:
+    return f"Use this information when you answer:\n{text}"
 
 
 def additions_note(added: Iterable[tuple[str, str]]) -> str:

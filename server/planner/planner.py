@@ -8,7 +8,7 @@ from datetime import datetime
 
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.policy import Mask
-from warmline.server.planner import roles, values
+from warmline.server.planner import notes, roles, values
 from warmline.server.planner.encoding import Encoder, flatten
 from warmline.server.planner.layout import Layout, Layouts
 from warmline.server.planner.ledger import Entry, Ledger, Lineage
@@ -135,7 +135,7 @@ class Planner:
         is_new = not any(message.role == "assistant" for message in lineage.history)
         if turn.prefix == "stable" and is_new and not (parent and lineage.proves(parent)):
             layout = self._layouts.arrange(turn.tenant, head.system, head.tools, learn)
-        moved = (Note(0, layout.moved, Change("varying_part_moved", head.where), 0),) if layout.moved else ()
+        moved = Note(0, notes.moved_note(layout.moved), Change("varying_part_moved", head.where), 0)
         before = View(
             shown=self.ledger.head(turn.tenant, layout.system, layout.tools),
             told=head,
@@ -143,7 +143,7 @@ class Planner:
             allowed=frozenset(tool.name for tool in head.tools),
             born=self._clock(),
             dates=self._dates(),
-            notes=moved,
+            notes=(moved,) if layout.moved else (),
         )
         view = self._announce(self._annotator(lineage, 0), before, lineage, mask)
         plain = turn.prefix == "off"

@@ -74,7 +74,7 @@ class Annotator:
         if change is None:
             return None
         if change.replaced:
-            view = self.note(view, "\n".join(change.replaced), "value_appended", head.where)
+            view = self.note(view, notes.values_note(change.replaced), "value_appended", head.where)
         if change.added:
             view = self.note(view, notes.additions_note(change.added), "lines_appended", head.where)
         return replace(view, private=view.private or not change.temporal)
@@ -101,7 +101,7 @@ class Annotator:
     def dates(self, view: View, dates: tuple[str, ...]) -> View:
         if dates == view.dates:
             return view
-        text = "\n".join(f"Today's date: {date}" for date in dates)
+        text = notes.values_note(f"Today's date: {date}" for date in dates)
         return replace(self.note(view, text, "value_appended", "template"), dates=dates)
 
     def allowed(self, view: View, allowed: Sequence[str], deferred: Sequence[str]) -> View:

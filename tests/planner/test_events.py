@@ -40,6 +40,7 @@ def test_a_changed_value_is_appended_and_stays_in_its_place(any_server, old, new
     assert extends(second, first) and extends(third, second)
     assert new in second.text.partition("Fix the bug.")[2] and third.text.count(new) == 1
     assert second.kinds == {"value_appended"}
+    assert "up-to-date information when you answer:" in second.text
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_new_conversations_share_the_tools_once_the_varying_part_is_known():
         served.append(agent.step())
     assert not served[0].kinds and served[2].kinds == {"varying_part_moved"}
     assert served[2].cached > 0.95 * len(served[2].plan.tokens)
-    assert "/srv/gamma" in served[2].text and "beta" not in served[2].text
+    assert "when you answer:\nFolder: /srv/gamma" in served[2].text and "beta" not in served[2].text
     assert extends(agent.step(), served[2])
 
 
