@@ -10,6 +10,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from warmline.scheduler.cache import Cache
+from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.lineup import Lane, Ticket
@@ -52,7 +53,7 @@ class WarmlineScheduler(Scheduler):
         self._shielding = False  # warm turns are running or waiting
 
         self.waiting = LineupQueue(self.admission.lineup, self._tickets)
-        self.kv_cache_manager: Any = _GatedManager(self.kv_cache_manager, self._may_start, self._may_retry)
+        self.kv_cache_manager: Any = GatedManager(self.kv_cache_manager, self._may_start, self._may_retry)
         self.scheduler_config: Any = copy.copy(self.scheduler_config)  # we set its chunk limit step by step
 
     def add_request(self, request: Any) -> None:
@@ -204,33 +205,3 @@ class AsyncWarmlineScheduler(WarmlineScheduler, AsyncScheduler):
 
 def _computed(request: Any) -> int:
     return int(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1))
-
-
-class _GatedManager:
-    """vLLM's cache manager, with the policy asked before a request starts and when an allocation fails."""
-
-    def __init__(
-        self, manager: Any, may_start: Callable[[Any, int, Any], bool], may_retry: Callable[[Any], bool]
-    ) -> None:
-        self._manager, self._may_start, self._may_retry = manager, may_start, may_retry
-        self._allocate = manager.allocate_slots
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._manager, name)
-        if callable(value):
-            setattr(self, name, value)  # some are called for every request at every step
-        return value
-
-    def allocate_slots(self, request: Any, tokens: int, num_lookahead_tokens: int, **waiting: Any) -> Any:
-        """vLLM gives the other arguments only for a waiting request."""
-        # Every running request comes this way at every step, and passing keywords is slower.
-        if not waiting and (blocks := self._allocate(request, tokens, 0, None, num_lookahead_tokens)):
-            return blocks
-        if waiting and not self._may_start(
-            request, waiting["num_new_computed_tokens"], waiting["new_computed_blocks"]
-        ):
-            return None
-        while True:
-            blocks = self._allocate(request, tokens, num_lookahead_tokens=num_lookahead_tokens, **waiting)
-            if blocks is not None or not self._may_retry(request):
-                return blocks

@@ -1,0 +1,32 @@
+"""vLLM's cache manager, with the policy asked before a request starts and when an allocation fails."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+_allocate = KVCacheManager.allocate_slots
+
+
+class GatedManager(KVCacheManager):
+    def __init__(
+        self, manager: Any, may_start: Callable[[Any, int, Any], bool], may_retry: Callable[[Any], bool]
+    ) -> None:
+        """Takes the place of the one that vLLM made, on the same pool."""
+        for name, value in vars(manager).items():
+            setattr(self, name, value)
+        self._may_start, self._may_retry = may_start, may_retry
+
+    def allocate_slots(self, request: Any, tokens: int, num_lookahead_tokens: int, **waiting: Any) -> Any:
+        """vLLM gives the other arguments only for a waiting request."""
+        # Every running request comes this way at every step, and passing keywords is slower.
+        if not waiting and (blocks := _allocate(self, request, tokens, 0, None, num_lookahead_tokens)):
+            return blocks
+        if waiting and not self._may_start(
+            request, waiting["num_new_computed_tokens"], waiting["new_computed_blocks"]
+        ):
+            return None
+        while True:
+            blocks = _allocate(self, request, tokens, num_lookahead_tokens=num_lookahead_tokens, **waiting)
+            if blocks is not None or not self._may_retry(request):
+                return blocks
