@@ -1,14 +1,16 @@
 """Runs traces through a scheduler on a virtual clock. Hits are real; times are a model."""
 
 import heapq
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput
 
+from warmline.benchmarks.cpu_tier import CpuTier
 from warmline.benchmarks.traces import BLOCK, Setup, Trace
 from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
 from warmline.scheduler.adapter import WarmlineScheduler
@@ -59,16 +61,17 @@ class Simulation:
         self._scheduler = make_scheduler(
             kind, [attention(BLOCK)], setup.kv_tokens // BLOCK, setup.step_tokens
         )
+        self._tier = CpuTier(setup.cpu_tokens, _TOKEN_BYTES / _HOST_BYTES_A_SECOND, lambda: self.now)
+        if setup.cpu_tokens:
+            self._scheduler.connector = self._tier
         self._due: list[tuple[float, int, int, float]] = []  # when, trace, turn, and since when it has waited
         self._active: dict[str, tuple[int, int]] = {}
         self._unanswered: dict[str, float] = {}
         self._unbegun = deque(range(len(traces)))
         self._outside: deque[tuple[int, float]] = deque()
         self._inside = 0
-        self._host: OrderedDict[bytes, None] = OrderedDict()  # the CPU tier, least recently used first
-        self._loadable: dict[str, int] = {}
         self._waits: list[float] = []
-        self._prefilled = self._loaded = 0
+        self._prefilled = 0
 
     def run(self) -> dict[str, float]:
         for _ in range(self._setup.conversations):
@@ -84,7 +87,7 @@ class Simulation:
         return {
             "makespan_s": round(self.now, 1),
             "prefill_tokens": self._prefilled,
-            "loaded_tokens": self._loaded,
+            "loaded_tokens": self._tier.loaded_tokens,
             "ttft_p50_s": p50,
             "ttft_p99_s": p99,
             "ttft_max_s": worst,
@@ -128,10 +131,14 @@ class Simulation:
         step = scheduler.schedule()
         requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
         if not requests and not step.preempted_req_ids:  # all are held: nothing changes for a while
-            self.now = min(self.now + 0.1, self._due[0][0]) if self._due else self.now + 0.1
+            events = (queue[0][0] for queue in (self._due, self._tier.loads) if queue)
+            self.now = max(self.now, min([self.now + 0.1, *events]))
         else:
             self.now += self._seconds(requests, step)
-        scheduler.update_from_output(step, sampled(scheduler, step))
+        output = sampled(scheduler, step)
+        if landed := self._tier.landed():
+            output.kv_connector_output = KVConnectorOutput(finished_recving=landed)
+        scheduler.update_from_output(step, output)
         for request in requests:
             if request.num_output_tokens and request.request_id in self._unanswered:
                 self._waits.append(self.now - self._unanswered.pop(request.request_id))
@@ -139,34 +146,18 @@ class Simulation:
                 self._finish(request)
 
     def _seconds(self, requests: Sequence[Any], step: Any) -> float:
-        flops = context = loaded = 0.0
+        flops = context = 0.0
         for request in requests:
             end = request.num_computed_tokens
             start = end - step.num_scheduled_tokens[request.request_id]
             if end - start > 1 or end <= request.num_prompt_tokens:
-                copied = min(max(self._in_host(request) - start, 0), end - start)
-                start, loaded = start + copied, loaded + copied
                 self._prefilled += end - start
-                self._loaded += copied
             flops += (end - start) * (_FLOPS_A_TOKEN + _FLOPS_ATTENDED * (start + end) / 2)
             context += end
         memory = (_WEIGHT_BYTES + _TOKEN_BYTES * context) / _BYTES_A_SECOND
-        return _STEP_S + max(flops / _FLOPS, memory, loaded * _TOKEN_BYTES / _HOST_BYTES_A_SECOND)
-
-    def _in_host(self, request: Any) -> int:
-        if request.request_id not in self._loadable:
-            hashes = request.block_hashes[: (request.num_prompt_tokens - 1) // BLOCK]
-            held = next((at for at, block in enumerate(hashes) if block not in self._host), len(hashes))
-            self._loadable[request.request_id] = held * BLOCK
-        return self._loadable[request.request_id]
+        return _STEP_S + max(flops / _FLOPS, memory)
 
     def _finish(self, request: Any) -> None:
-        if self._setup.cpu_tokens:
-            for block in reversed(request.block_hashes):
-                self._host[block] = None
-                self._host.move_to_end(block)
-            while len(self._host) * BLOCK > self._setup.cpu_tokens:
-                self._host.popitem(last=False)
         number, index = self._active.pop(request.request_id)
         if index + 1 < len(self._traces[number]):
             due = self.now + self._traces[number][index + 1].pause_s

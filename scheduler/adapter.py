@@ -57,23 +57,31 @@ class WarmlineScheduler(Scheduler):
         self.scheduler_config: Any = copy.copy(self.scheduler_config)  # we set its chunk limit step by step
 
     def add_request(self, request: Any) -> None:
-        if request.request_id not in self.requests:
-            hints, now = Hints.of(request), self._clock()
-            priority = request.priority if self.scheduler_config.policy == "priority" else 0
-            ticket = Ticket(request, hints.tenant, request.num_tokens, priority, Lane.COLD, now)
-            self._tickets[request.request_id], self._hints[request.request_id] = ticket, hints
-            limit = request.num_tokens - 1 if hints.continues or hints.breakpoints else 0
-            self.admission.arrive(ticket, hints, self._cache.prefix(request, limit), now)
-            if hints.breakpoints:
-                marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in hints.breakpoints]
-                self._unmarked[request.request_id] = sorted(marks)
-            if hints.grammar:
-                self._masks = self._masks or Masks(
-                    self.structured_output_manager, self.vllm_config, hints.markers
-                )
-                if not hints.finite:
-                    self._masks.attach(request, hints)
+        if request.request_id in self.requests:  # more input for a request that streams it
+            super().add_request(request)
+            return
+        hints, now = Hints.of(request), self._clock()
+        priority = request.priority if self.scheduler_config.policy == "priority" else 0
+        ticket = Ticket(request, hints.tenant, request.num_tokens, priority, Lane.COLD, now)
+        self._tickets[request.request_id], self._hints[request.request_id] = ticket, hints
+        limit = request.num_tokens - 1 if hints.continues or hints.breakpoints else 0
+        cached = self._cache.prefix(request, limit)
+        self.admission.arrive(ticket, hints, cached, now)
+        if hints.breakpoints:
+            marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in hints.breakpoints]
+            self._unmarked[request.request_id] = sorted(marks)
+        if hints.grammar:
+            self._masks = self._masks or Masks(
+                self.structured_output_manager, self.vllm_config, hints.markers
+            )
+            if not hints.finite:
+                self._masks.attach(request, hints)
         super().add_request(request)
+        # The connector has only now heard of the request. Its look-up is meant to have no side effects.
+        if self.connector and hints.continues and ticket.lane != Lane.WARM:
+            aligned = cached.tokens - cached.tokens % self.block_size
+            loadable, _ = self.connector.get_num_new_matched_tokens(request, aligned)
+            self.admission.offloaded(ticket, hints, aligned + (loadable or 0))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._now = self.waiting.now = self._clock()

@@ -25,6 +25,10 @@ class Prefix:
     blocks: list[int]
 
 
+def _is_warm(ticket: Ticket, hints: Hints, tokens: int) -> bool:
+    return bool(hints.continues) and tokens >= _WARM_SHARE * min(hints.history_tokens, ticket.tokens)
+
+
 class Policy:
     def __init__(self, pool: Pool, block_tokens: int, settings: Settings) -> None:
         self._pool, self._block_tokens, self._settings = pool, block_tokens, settings
@@ -39,7 +43,7 @@ class Policy:
         self.returns.resumed(hints.continues, now)
         self.leases.release(hints.supersedes)
         self.leases.doubt(hints.rival)
-        if hints.continues and cached.tokens >= _WARM_SHARE * min(hints.history_tokens, ticket.tokens):
+        if _is_warm(ticket, hints, cached.tokens):
             ticket.lane = Lane.WARM
             self.leases.grant(ticket, Lease(ticket.tenant, cached.blocks, Rank.CLAIMED, math.inf))
             self.leases.release(hints.continues)
@@ -48,6 +52,13 @@ class Policy:
             >= ticket.tokens
         ):
             ticket.lane = Lane.MARKED
+
+    def offloaded(self, ticket: Ticket, hints: Hints, tokens: int) -> None:
+        """A waiting turn is warm too if a CPU tier has its history. It needs no lease: it can load."""
+        if _is_warm(ticket, hints, tokens):
+            self.lineup.remove(ticket)
+            ticket.lane = Lane.WARM
+            self.lineup.add(ticket)
 
     def make_room(self, ticket: Ticket, hints: Hints, blocks: int, idle: bool, now: float) -> bool:
         """Whether a waiting request that needs `blocks` free ones may start. Gives up leases to that end."""

@@ -122,6 +122,18 @@ def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_leaves_leases_alone(
     assert rig.scheduler.admission.leases.blocks >= 24
 
 
+def test_a_turn_whose_history_is_in_the_cpu_tier_goes_before_cold_ones():
+    rig = Rig(offload=True, max_num_seqs=1)
+    rig.serve("agent", 400)
+    for number in range(5):
+        rig.serve(number, 300)
+    lost = rig.add("lost", 420, continues="lost", history_tokens=400)
+    stored = rig.add("agent", 420, continues="agent", history_tokens=400)
+    assert rig.scheduler.waiting.peek_request() is stored
+    rig.drain()
+    assert rig.cached[stored.request_id] == 400 and rig.cached[lost.request_id] == 0
+
+
 def test_a_preempted_request_may_end_on_the_token_that_was_in_flight():
     rig = Rig(is_async=True, blocks=4)
     rig.add("first", 32, output=20)
