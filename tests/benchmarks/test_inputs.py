@@ -101,6 +101,9 @@ def test_simulated_agents_that_overflow_the_cache_finish_sooner(tmp_path, capsys
         ]
     )
     results = json.loads(capsys.readouterr().out)
-    assert results["unlimited"]["prefill_tokens"] == results["stock+cpu"]["prefill_tokens"] == 12 * 695 * 64
+    assert results["unlimited"]["prefill_tokens"] == 12 * 695 * 64
+    # A preempted request recomputes its newest tokens, which the tier doesn't have yet.
+    assert results["stock+cpu"]["prefill_tokens"] == pytest.approx(12 * 695 * 64, rel=0.01)
+    assert results["warmline+cpu"]["loaded_tokens"] > 0
     assert results["stock"]["makespan_s"] > 1.6 * results["warmline"]["makespan_s"] > 0
     assert results["warmline"]["ttft_p50_s"] <= results["warmline"]["ttft_max_s"] < 330
