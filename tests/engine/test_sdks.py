@@ -5,6 +5,7 @@ import json
 import anthropic
 import openai
 import pytest
+from support.http import kept
 
 pytestmark = pytest.mark.slow
 
@@ -133,7 +134,7 @@ def messages(url, stream):
 def test_a_tool_loop_finishes_with_its_history_cached(url, loop, stream):
     made, before, answer = [], 0, ""
     for text, calls, prompt, cached in loop(url, stream):
-        assert cached >= before - 32
+        assert cached >= kept(before)
         made, before = made + [call[1:] for call in calls], prompt
         if not calls:
             answer = text

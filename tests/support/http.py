@@ -69,3 +69,11 @@ def send(client, protocol, request, **options):
     return Reply(
         text, [(call["name"], json.loads(call["arguments"])) for call in calls], *counts, reply["warmline"]
     )
+
+
+def kept(prompt):
+    """The least that the next turn finds cached of a prompt this long, in blocks of 32.
+
+    A note can go before the newest call, where the earlier prompt had the 3 tokens that cue a reply.
+    """
+    return (prompt - 3) // 32 * 32

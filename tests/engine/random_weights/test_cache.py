@@ -2,7 +2,7 @@ import json
 from secrets import token_hex
 
 import pytest
-from support.http import PATHS, PROTOCOLS, body, send
+from support.http import PATHS, PROTOCOLS, body, kept, send
 
 from warmline.benchmarks import workloads
 
@@ -78,7 +78,7 @@ def test_clean_traffic_gets_the_templates_prompt_and_events_keep_the_cache(clien
     before = 0
     for step in steps:
         reply = client.post(step.path, json=step.body | {"max_tokens": 1, "return_token_ids": True}).json()
-        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= before - 32
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= kept(before)
         before = reply["usage"]["prompt_tokens"]
         stock = client.post("/tokenize", json={key: step.body[key] for key in ("messages", "tools")}).json()[
             "tokens"
