@@ -74,6 +74,6 @@ def send(client, protocol, request, **options):
 def kept(prompt):
     """The least that the next turn finds cached of a prompt this long, in blocks of 32.
 
-    A note can go before the newest call, where the earlier prompt had the 3 tokens that cue a reply.
+    A note can go before the newest call, where the earlier prompt ended in 2 tokens that name the role.
     """
-    return (prompt - 3) // 32 * 32
+    return (prompt - 2) // 32 * 32

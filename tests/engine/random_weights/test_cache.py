@@ -78,7 +78,8 @@ def test_clean_traffic_gets_the_templates_prompt_and_events_keep_the_cache(clien
     before = 0
     for step in steps:
         reply = client.post(step.path, json=step.body | {"max_tokens": 1, "return_token_ids": True}).json()
-        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= kept(before)
+        least = kept(before) if reply["warmline"]["changes"] else before - 32
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= least
         before = reply["usage"]["prompt_tokens"]
         stock = client.post("/tokenize", json={key: step.body[key] for key in ("messages", "tools")}).json()[
             "tokens"
