@@ -44,7 +44,7 @@ def run(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Warmline's settings")
     parser.add_argument(
-        "--data-dir", type=Path, metavar="DIR", help="where the server may write: vLLM's compile cache"
+        "--data-dir", type=Path, metavar="DIR", help="for offloaded text and vLLM's compile cache"
     )
     parser.add_argument("--vllm-help", action="store_true", help="list vLLM's flags")
     args, rest = parser.parse_known_args(argv)

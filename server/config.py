@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from warmline.server.turn import Mode, Prefix
 
+_LOOKUPS = ("read", "view", "open", "fetch", "get", "list", "search", "grep", "glob", "find")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -40,11 +42,29 @@ class Machine(Section):
     states: dict[str, MachineState]
 
 
+class ContextSettings(Section):
+    """Being there turns reduction on."""
+
+    enabled: bool = True
+    window: int | None = Field(default=None, ge=1000)
+    compact_at: float = Field(default=0.7, gt=0, le=1)
+    summarise_at: float = Field(default=0.92, gt=0, le=1)
+    result_tokens: int = Field(default=20_000, ge=100)
+    read_tokens: int = Field(default=2000, ge=50)
+    max_steps: int = Field(default=8, ge=0, le=64)
+    recite_every: int = Field(default=5, ge=0)
+    vary: bool = False
+    refetchable: list[str] = Field(
+        default_factory=lambda: [f"*{word}*" for word in _LOOKUPS] + ["cat", "ls"], max_length=256
+    )
+
+
 class Options(Section):
     """The `warmline` field of a request."""
 
     prefix: Prefix | None = None
     tools: ToolPolicy = ToolPolicy()
+    context: ContextSettings | None = None
 
 
 class PlannerSettings(Section):
@@ -65,6 +85,11 @@ class MaskSettings(Section):
     on_device: bool = False
 
 
+class StoreSettings(Section):
+    quota_mb: float = Field(default=1024, gt=0, allow_inf_nan=False)
+    expiry_days: float = Field(default=7, gt=0, allow_inf_nan=False)
+
+
 class Config(Section):
     prefix: Prefix = "stable"
     tools: ToolPolicy = ToolPolicy()
@@ -73,6 +98,8 @@ class Config(Section):
     planner: PlannerSettings = PlannerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     mask: MaskSettings = MaskSettings()
+    context: ContextSettings | None = None
+    store: StoreSettings = StoreSettings()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from prometheus_client import Counter
+from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -13,6 +13,12 @@ from warmline.server.reply import Report, Usage
 PLANNER_FAULTS = Counter("warmline_planner_faults", "Turns served plainly because planning failed")
 _PROMPT = Counter("warmline_prompt_tokens", "Prompt tokens, by where they came from", ["source"])
 _MISSED = Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["cause"])
+_SHARES = [tenth / 10 for tenth in range(1, 11)]
+_USAGE = Histogram("warmline_window_usage", "A prompt's share of its window", buckets=_SHARES)
+_STALENESS = Histogram("warmline_window_staleness", "A prompt's share that is not drawn on", buckets=_SHARES)
+_PARTS = Counter("warmline_window_tokens", "Tokens of all windows, by what they hold", ["part"])
+_WARNINGS = Counter("warmline_window_warnings", "Turns whose head was too large", ["kind"])
+REDUCTION_FAULTS = Counter("warmline_reduction_faults", "Reductions that were due and failed", ["kind"])
 
 
 def count(report: Report, usage: Usage) -> None:
@@ -20,6 +26,13 @@ def count(report: Report, usage: Usage) -> None:
     _PROMPT.labels("computed").inc(usage.prompt - usage.cached)
     if report.miss:
         _MISSED.labels(report.miss.cause).inc(report.miss.tokens)
+    if health := report.context:
+        _USAGE.observe(health.usage)
+        _STALENESS.observe(health.staleness)
+        for part, tokens in vars(health.composition).items():
+            _PARTS.labels(part).inc(tokens)
+        for kind in health.warnings:
+            _WARNINGS.labels(kind).inc()
 
 
 class SchedulerCollector(Collector):

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from warmline.server.context.health import Health
 from warmline.server.planner.miss import Miss
 from warmline.server.turn import Change, Json, Message
 
@@ -26,19 +27,55 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
+class Iteration:
+    """One run of the model, in a request that took several."""
+
+    kind: Literal["summary", "message"]
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Cleared:
+    count: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Tally:
+    results: Cleared = Cleared()
+    thinking_turns: Cleared = Cleared()
+
+
+@dataclass(frozen=True)
 class Report:
     conversation: str
     miss: Miss | None
     changes: tuple[Change, ...]
+    context: Health | None = None
+    iterations: tuple[Iteration, ...] = ()
 
     def json(self) -> Json:
-        return asdict(self)
+        fields = asdict(self)
+        iterations = [{"kind": one["kind"], **one["usage"]} for one in fields.pop("iterations")]
+        return fields | ({"iterations": iterations} if iterations else {})
+
+
+@dataclass(frozen=True)
+class Pending:
+    """There is nothing to send yet, but the request is accepted."""
 
 
 @dataclass(frozen=True)
 class Start:
     usage: Usage
     diagnosis: Diagnosis | None = None
+
+
+@dataclass(frozen=True)
+class Compacted:
+    """A summary for the client, which follows `Start`."""
+
+    history: tuple[Message, ...]  # stands for all before it; empty if the summary failed
 
 
 @dataclass(frozen=True)
@@ -53,7 +90,7 @@ class Ending:
     """How one of a reply's `n` choices ended."""
 
     message: Message
-    reason: str  # as in Chat: "stop", "length", "tool_calls"
+    reason: str  # as in Chat: "stop", "length", "tool_calls"; or "compaction"
     stop: str | int | None
 
 
@@ -63,6 +100,7 @@ class End:
     usage: Usage
     chunk: Json  # vLLM's last, or its whole reply if that was not streamed
     report: Report | None = None
+    tally: Tally = Tally()
 
 
-Event = Start | Delta | End
+Event = Pending | Start | Compacted | Delta | End

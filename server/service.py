@@ -1,259 +1,169 @@
-"""A request's whole way: mask, plan, generate, record."""
+"""A request's whole way: mask, reduce, run the model, and run it again after each call to our own tools."""
 
-import asyncio
-import logging
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import dataclass, replace
-from functools import partial
-from secrets import token_hex
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
-from warmline.scheduler.hints import Hints
-from warmline.scheduler.leases import TURN_SECONDS
 from warmline.server import metrics
 from warmline.server.config import Config, Options
-from warmline.server.engine.generation import Engine, Job, Tap
-from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
+from warmline.server.context.budget import budget_for
+from warmline.server.context.sizes import MEDIA_TOKENS
+from warmline.server.context.store import Store, StoreError
+from warmline.server.context.window import Measured, Question, Window
+from warmline.server.joining import Joined
 from warmline.server.masking.policy import Mask, resolve
-from warmline.server.masking.reader import CallReader
-from warmline.server.masking.validation import violation
-from warmline.server.planner import roles
-from warmline.server.planner.planner import Outcome, Plan, Planner
-from warmline.server.reply import Diagnosis, End, Event, Report, Start
-from warmline.server.turn import Change, Json, Refusal, Turn
-
-logger = logging.getLogger("vllm.warmline")
-
-T = TypeVar("T")
-
-# Fields of vLLM's that ask it to make the prompt in its own way.
-_RENDERS_ITSELF = (
-    "chat_template",
-    "echo",
-    "truncate_prompt_tokens",
-    "add_special_tokens",
-    "return_prompt_text",
-)
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    job: Job
-    plan: Plan | None
-    grammar: ReplyGrammar | None
-    diagnosis: Diagnosis | None
-    changes: tuple[Change, ...]
+from warmline.server.planner.planner import Plan
+from warmline.server.reply import Compacted, End, Event, Pending, Start
+from warmline.server.runner import Runner, on
+from warmline.server.turn import Change, Refusal, TooLong, Turn
 
 
 class Service:
-    def __init__(
-        self, engine: Engine, config: Config, planner: Planner | None, compiler: MaskCompiler | None
-    ) -> None:
-        self._engine, self._config, self._planner, self._compiler = engine, config, planner, compiler
-        # A thread each: the event loop stays free, neither needs locks, and a hard schema delays no plan.
-        self._planning, self._compiling = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    def __init__(self, runner: Runner, config: Config, store: Store) -> None:
+        self._runner, self._config, self._store = runner, config, store
+        self._reducing = ThreadPoolExecutor(1)
 
     async def serve(
         self, turn: Turn, options: Options, reply_id: str, request: Any
     ) -> AsyncGenerator[Event, None]:
         """Raises `Refusal` before anything is sent, wherever that can be known."""
         turn, mask = self._settle(turn, options)
-        plan, changes = await self._plan(turn, mask)
-        grammar = await self._compile(turn, mask, plan)
-        job = Job(
-            turn=turn if plan or not self._planner else self._as_stock(turn, self._planner),
-            mask=mask,
-            tokens=plan.tokens.tolist() if plan else None,
-            hints=_hints(turn, plan, grammar, self._compiler, self._engine.think_tags or ()),
-            reader=self._reader(mask, grammar),
-        )
-        diagnosis = await _on(self._planning, self._diagnose, turn, plan) if turn.compare_with else None
-        events, tap = await self._engine.start(job, request)
-        return self._finish(events, tap, _Prepared(job, plan, grammar, diagnosis, changes), reply_id)
+        scale = _Scale(self._runner)
+        if (window := await self._open(turn, mask, options, scale)) is None:
+            return await self._runner.start(turn, mask, reply_id, request, self._runner.longest)
+        events = self._steps(turn, window, scale, reply_id, request)
+        await anext(events)  # as far as the first `Pending`
+        return events
 
-    async def count(self, turn: Turn, options: Options) -> int:
+    async def _steps(
+        self, turn: Turn, window: Window, scale: "_Scale", reply_id: str, request: Any
+    ) -> AsyncGenerator[Event, None]:
+        reply, goes_on = Joined(turn, window.is_ours), True
+        while goes_on:
+            while question := await on(self._reducing, window.fit):
+                yield Pending()  # a summary is slow, and a stream needs its heartbeats
+                answer = await self._ask(question, reply_id, request)
+                reply.add_summary(answer)
+                message = answer.endings[0].message
+                await on(self._reducing, window.summarise, question, message.text or message.reasoning)
+            handed = [Compacted(window.handed_over)] * (window.budget.hands_over and reply.has_only_summaries)
+            if handed and turn.edits.summarising and turn.edits.summarising.pause:
+                reply.pause(scale.conversation or turn.conversation)
+                yield Start(reply.usage)
+                yield handed[0]
+                break
+
+            shown, mask = await on(self._reducing, window.shown)
+            uncut = scale.restart()
+            events = await self._runner.start(
+                reply.limited(shown),
+                mask,
+                reply_id,
+                request,
+                window.budget.window,
+                uncut if window.was_cut else None,
+            )
+            async with aclosing(events):
+                yield Pending()
+                async for event in events:
+                    for sent in reply.add(event, handed):
+                        yield sent
+            goes_on = await on(self._reducing, window.step, reply.last) and reply.may_go_on
+        end = reply.end()
+        yield await on(self._reducing, _closed, window, end)
+
+    async def count(self, turn: Turn, options: Options) -> tuple[int, int]:
+        """The prompt's tokens, with the cuts that are made or due and without. No summary is written."""
         turn, mask = self._settle(turn, options)
-        plan, _ = await self._plan(turn, mask, counting=True)
-        return len(plan.tokens) if plan else await self._engine.count(Job(turn, mask, None, Hints(), None))
+        whole = await self._runner.count(turn, mask)
+        if (window := await self._open(turn, mask, options, _Scale(self._runner), counting=True)) is None:
+            return whole, whole
+        await on(self._reducing, window.fit)
+        return await self._runner.count(*await on(self._reducing, window.shown)), whole
+
+    async def stored(self, tenant: str, reference: str) -> str:
+        try:
+            text = await on(self._reducing, self._store.get, tenant, reference)
+        except StoreError as error:
+            raise Refusal(str(error), status=503) from None
+        if text is None:
+            raise Refusal(f"nothing is stored as {reference[:80]!r}. It may have expired.", status=404)
+        return text
 
     def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
+        """The mask follows the client's whole history, so a cut doesn't move a state machine."""
         turn = replace(turn, prefix=options.prefix or self._config.prefix)
+        if self._runner.sizes is None and (options.context or turn.edits.clearing or turn.edits.summarising):
+            if turn.edits.summarising and turn.edits.summarising.now:
+                raise Refusal("this model has no Jinja chat template, so its context can't be summarised")
+            turn = replace(turn, changes=(*turn.changes, Change("context_not_reduced", "model")))
         return turn, resolve(turn, options.tools, self._config)
 
-    async def _plan(
-        self, turn: Turn, mask: Mask, counting: bool = False
-    ) -> tuple[Plan | None, tuple[Change, ...]]:
-        reason = _unplannable(turn) if self._planner else "model"
-        if self._planner and not reason:
-            try:
-                plan = await _on(self._planning, partial(self._planner.plan, counting=counting), turn, mask)
-                return plan, (*turn.changes, *plan.changes)
-            except Refusal:
-                raise
-            except Exception:  # a fault of ours costs speed, not the answer
-                logger.exception("Planning failed; serving the plain rendering")
-                metrics.PLANNER_FAULTS.inc()
-                reason = "planner"
-        return None, (*turn.changes, Change("served_plainly", reason))
-
-    @staticmethod
-    def _as_stock(turn: Turn, planner: Planner) -> Turn:
-        return replace(turn, messages=tuple(roles.as_stock(turn.messages, planner.traits)))
-
-    async def _compile(self, turn: Turn, mask: Mask, plan: Plan | None) -> ReplyGrammar | None:
-        """None if nothing needs masking, or vLLM's own grammars are all that is asked for."""
-        if self._compiler is None:
-            if mask.narrowed or (mask.mode == "required" and not self._engine.parses_calls):
-                raise Refusal(
-                    "this model's call format is unknown, so a tool mask can't be enforced", "tool_choice"
-                )
+    async def _open(
+        self, turn: Turn, mask: Mask, options: Options, scale: "_Scale", counting: bool = False
+    ) -> Window | None:
+        """None if nothing asks for a reduction."""
+        runner, sizes = self._runner, self._runner.sizes
+        budget = budget_for(options.context, self._config.context, turn.edits, runner.longest)
+        if sizes is None or not turn.history or not (budget.reduces or turn.edits.thinking_turns):
             return None
-        answer = _answer_schema(turn, mask)
-        visible = turn.tools or (plan and plan.view.known)
-        if not visible or turn.prewarm or (mask.mode == "none" and answer is not None):
-            return None
-        tail = plan.prompt.pieces[-1].text if plan and plan.prompt.pieces else ""
-        finite = (
-            self._config.mask.on_device and answer is None and not any(tool.strict for tool in mask.tools)
+        return await on(
+            self._reducing,
+            lambda: Window(
+                turn,
+                mask,
+                budget,
+                self._store,
+                sizes,
+                scale.measure,
+                can_call=runner.can_call,
+                counting=counting,
+            ),
         )
-        compile_mask = partial(
-            self._compiler.compile,
-            thinking=self._engine.thinking(tail),
-            answer=answer,
-            prefill=turn.messages[-1].text if turn.prefill else "",
-            finite=finite,
+
+    async def _ask(self, question: Question, reply_id: str, request: Any) -> End:
+        events = await self._runner.start(
+            question.turn, question.mask, reply_id, request, self._runner.longest
         )
-        return await _on(self._compiling, compile_mask, mask)
-
-    def _reader(self, mask: Mask, grammar: ReplyGrammar | None) -> Callable[[], CallReader] | None:
-        if self._compiler is None:
-            return None
-        return partial(CallReader, self._compiler.format, mask.tools, grammar.prefill if grammar else "")
-
-    def _diagnose(self, turn: Turn, plan: Plan | None) -> Diagnosis:
-        if not (plan and self._planner):
-            return Diagnosis("unavailable")
-        if (earlier := self._planner.ledger.by_reply(turn.tenant, turn.compare_with or "")) is None:
-            return Diagnosis("not_found")
-        # Both vendors compare the prompts; an eviction is not a change, and only our own field tells of it.
-        comparison = self._planner.compare(plan, earlier)
-        miss = comparison.change(self._engine.limits.block)
-        return Diagnosis("miss" if miss else "hit", miss, comparison.reusable)
-
-    async def _finish(
-        self, events: AsyncGenerator[Event, None], tap: Tap, prepared: _Prepared, reply_id: str
-    ) -> AsyncGenerator[Event, None]:
         async with aclosing(events):
-            async for event in events:
-                if isinstance(event, Start):
-                    event = replace(event, diagnosis=prepared.diagnosis)
-                elif isinstance(event, End):
-                    # Recorded before the client hears of the end, since its next turn may follow at once.
-                    event = replace(
-                        event, report=await _on(self._planning, self._record, prepared, event, tap, reply_id)
-                    )
-                yield event
-
-    def _record(self, prepared: _Prepared, end: End, tap: Tap, reply_id: str) -> Report:
-        plan, miss = prepared.plan, None
-        changes = (*prepared.changes, *_violations(end, prepared.grammar))
-        if plan and self._planner:
-            try:
-                miss = self._planner.miss(plan, end.usage.cached)
-                for index, ending in enumerate(end.endings):
-                    whole = ending.reason != "length" and not isinstance(ending.stop, str)
-                    generated = [] if prepared.job.turn.prewarm else tap.generated[index]
-                    outcome = Outcome(reply_id, ending.message, generated, whole, end.usage.cached)
-                    self._planner.record(plan, outcome, TURN_SECONDS if prepared.job.hints.may_return else 0)
-            except Exception:
-                logger.exception("Recording a turn failed")
-                metrics.PLANNER_FAULTS.inc()
-        report = Report(prepared.job.hints.conversation, miss, changes)
-        metrics.count(report, end.usage)
-        return report
+            (end,) = [event async for event in events if isinstance(event, End)]
+        return end
 
 
-async def _on(thread: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(thread, function, *args)
+class _Scale:
+    """Measures one request's windows by planning them. The first plan is that of the uncut window."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._first: Plan | None = None
+
+    @property
+    def conversation(self) -> str:
+        return self._first.conversation if self._first else ""
+
+    def measure(self, turn: Turn, mask: Mask) -> Measured:
+        images = sum("text" not in part for message in turn.messages for part in message.media)
+        if images:
+            turn = replace(turn, messages=tuple(replace(message, media=()) for message in turn.messages))
+        try:
+            plan = self._runner.draft(turn, mask)
+        except TooLong as error:
+            return Measured(error.tokens)
+        self._first = self._first or plan
+        return Measured(len(plan.tokens) + MEDIA_TOKENS * images, plan.loses_history)
+
+    def restart(self) -> Plan | None:
+        first, self._first = self._first, None
+        return first
 
 
-def _unplannable(turn: Turn) -> str:
-    """The place of something that only vLLM can turn into a prompt."""
-    places = [message.where for message in turn.messages if message.media]
-    places += [field for field in _RENDERS_ITSELF if turn.sampling.get(field)]
-    return places[0] if places else ""
-
-
-def _answer_schema(turn: Turn, mask: Mask) -> Json | None:
-    """What `response_format` demands of a reply that makes no call."""
-    if mask.tools and turn.sampling.get("use_beam_search"):
-        raise Refusal("beam search can't be used with tools", "use_beam_search")
-    match turn.sampling.get("response_format"), turn.sampling.get("structured_outputs"):
-        case ((None | {"type": "text"}), None):
-            return None
-        case ({"type": "json_schema", "json_schema": {"schema": dict(schema)}}, None) | (
-            None,
-            {"json": dict(schema)},
-        ):
-            return schema
-        case {"type": "json_object"}, None:
-            return {"type": "object"}
-    if mask.tools:
-        raise Refusal(
-            "with tools, the reply's format must be a JSON schema or json_object", "response_format"
-        )
-    return {}
-
-
-def _hints(
-    turn: Turn,
-    plan: Plan | None,
-    grammar: ReplyGrammar | None,
-    compiler: MaskCompiler | None,
-    think_tags: Sequence[str],
-) -> Hints:
-    hints = Hints(
-        tenant=turn.tenant,
-        conversation=turn.conversation or f"conv_{token_hex(12)}",
-        lease=token_hex(8),
-        may_return=bool(turn.tools),
-        breakpoints=[(1 << 30, point.ttl_s) for point in turn.breakpoints[-1:]],
+def _closed(window: Window, end: End) -> End:
+    window.close(end.endings[0].message)
+    for problem in window.problems:
+        metrics.REDUCTION_FAULTS.labels(problem.kind).inc()
+    report = end.report and replace(
+        end.report, changes=tuple(dict.fromkeys([*end.report.changes, *window.problems]))
     )
-    if compiler:
-        hints = replace(
-            hints, markers=[*compiler.format.markers, *think_tags], call_pattern=compiler.format.name_pattern
-        )
-    if grammar:
-        hints = replace(
-            hints,
-            grammar=grammar.grammar,
-            prefill=grammar.prefill,
-            finite=grammar.finite,
-            covers_thinking=bool(think_tags),
-        )
-    if plan is None:
-        return hints
-    parent = plan.continues
-    return replace(
-        hints,
-        conversation=plan.conversation,
-        lease=plan.lease,
-        continues=parent.lease if parent else "",
-        history_tokens=parent.tokens if parent else 0,
-        rival=plan.rival,
-        supersedes=parent.rival if parent else "",
-        may_return=hints.may_return or parent is not None,
-        breakpoints=list(plan.breakpoints),
-    )
-
-
-def _violations(end: End, grammar: ReplyGrammar | None) -> list[Change]:
-    """A bound that the grammar had to relax is checked here."""
-    unchecked = grammar.unchecked if grammar else {}
-    calls = [call for ending in end.endings for call in ending.message.calls if call.name in unchecked]
-    found = [
-        (call.name, violation(call.arguments, unchecked[call.name], unchecked[call.name])) for call in calls
-    ]
-    return [Change("schema_violated", f"{name}: {problem}") for name, problem in found if problem]
+    return replace(end, report=report, tally=window.tally())

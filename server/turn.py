@@ -1,9 +1,11 @@
 """A request, whichever protocol it came in."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Literal
 
 import xxhash
@@ -12,6 +14,12 @@ Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Mode = Literal["auto", "required", "none"]
 Prefix = Literal["off", "exact", "stable"]
+
+_ERROR_TEXT = re.compile(
+    r"\s*(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b|[\w.]{1,80}(?:error|exception):"
+    r"|(?:[^\n]{0,80}\n){0,3}(?:process )?exit(?:ed with)? code:? -?[1-9])",
+    re.IGNORECASE,
+)
 
 
 class Refusal(Exception):
@@ -55,6 +63,8 @@ class Message:
     failed: bool = False  # the client marked this result as an error
     media: tuple[Json, ...] = ()  # all parts in Chat's form, if one of them is not text
     where: str = field(default="", compare=False)  # its place in the request, such as "input[3]"
+    change: str = ""  # if the server wrote or changed it, the kind of that `Change`
+    saved: int = 0  # tokens that the change freed
 
     @cached_property
     def text(self) -> str:
@@ -63,6 +73,17 @@ class Message:
     @property
     def instructs(self) -> bool:
         return self.role in ("system", "developer")
+
+    @cached_property
+    def is_failure(self) -> bool:
+        """Of a result. Only Anthropic's protocol has a flag for this; elsewhere the text has to say it."""
+        if self.failed or _ERROR_TEXT.match(self.text):
+            return True
+        try:
+            value = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return False
+        return isinstance(value, dict) and bool(value.get("error") or value.get("isError"))
 
     @cached_property
     def meaning(self) -> bytes:
@@ -122,6 +143,35 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Clearing:
+    """When tool results are offloaded, and which."""
+
+    trigger_tokens: int | None = None
+    trigger_uses: int | None = None
+    keep: int = 3  # the latest results
+    at_least: int = 0  # tokens that a cut must free
+    exclude: tuple[str, ...] = ()  # tools
+    inputs: bool | tuple[str, ...] = False  # the calls' arguments go too: all, or those of these tools
+
+
+@dataclass(frozen=True)
+class Summarising:
+    trigger_tokens: int | None = None
+    instructions: str = ""
+    now: bool = False  # whatever the length
+    pause: bool = False  # the summary is the whole reply
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The reductions that a vendor's fields ask for."""
+
+    clearing: Clearing | None = None
+    summarising: Summarising | None = None
+    thinking_turns: int | None = None  # the latest that keep their reasoning; None for all
+
+
+@dataclass(frozen=True)
 class Turn:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
@@ -137,4 +187,18 @@ class Turn:
     compare_with: str | None = None  # the id of a reply, to diagnose a miss against
     template_options: Mapping[str, Any] = field(default_factory=dict)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Chat fields that go to vLLM as they are
-    changes: tuple[Change, ...] = ()  # made while reading the request
+    changes: tuple[Change, ...] = ()  # made before planning
+    edits: Edits = Edits()
+    aside: bool = False  # a question of the server's own, which nothing will continue
+
+    @cached_property
+    def head(self) -> tuple[Message, ...]:
+        return leading_instructions(self.messages)
+
+    @cached_property
+    def history(self) -> tuple[Message, ...]:
+        return self.messages[len(self.head) :]
+
+
+def leading_instructions(messages: Iterable[Message]) -> tuple[Message, ...]:
+    return tuple(takewhile(lambda message: message.instructs, messages))

@@ -116,6 +116,7 @@ class Chat:
             message = ending.message
             choice["finish_reason"] = ending.reason
             choice["message"]["content"] = message.text or (None if message.calls else "")
+            choice["message"]["reasoning"] = message.reasoning or None
             choice["message"].pop("tool_calls", None)
             if message.calls:
                 choice["message"]["tool_calls"] = [chat_call(call) for call in message.calls]

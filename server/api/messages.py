@@ -4,9 +4,10 @@ import json
 from collections.abc import AsyncIterator, Iterator, Mapping
 from secrets import token_hex
 
+from warmline.server.api import handover, messages_edits
 from warmline.server.api.common import read, sse
 from warmline.server.api.messages_in import CountRequest, MessagesRequest, to_turn
-from warmline.server.reply import Delta, Diagnosis, End, Event, Start, Usage
+from warmline.server.reply import Compacted, Delta, Diagnosis, End, Event, Start, Usage
 from warmline.server.turn import Json, Refusal
 
 _ERRORS = {
@@ -15,7 +16,8 @@ _ERRORS = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "compaction": "compaction"}
+_ITERATIONS = {"summary": "compaction", "message": "message"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 
 
@@ -27,6 +29,7 @@ class Messages:
         self.id = f"msg_{token_hex(12)}"
         self.options = request.warmline
         self.turn = to_turn(request, body, headers)
+        self._is_managed = request.context_management is not None
         self._blocks: list[Json] = []
         self._open: list[str] | None = None  # the pieces of the last block, while it is being written
         self._message: Json = {
@@ -66,12 +69,23 @@ class Messages:
                 if event.diagnosis:
                     self._message["diagnostics"] = {"cache_miss_reason": _miss_reason(event.diagnosis)}
                 yield {"type": "message_start", "message": self._message}
+            case Compacted():
+                yield from self._compaction(event)
             case Delta():
                 yield from self._append("thinking", event.reasoning)
                 yield from self._append("text", event.text)
             case End():
                 yield from self._close()
                 yield from self._end(event)
+
+    def _compaction(self, event: Compacted) -> Iterator[Json]:
+        summary: Json = {"content": None, "encrypted_content": None}
+        yield self._begin({"type": "compaction"} | summary)
+        if event.history:
+            summary = {"content": event.history[0].text, "encrypted_content": handover.seal(event.history)}
+        self._blocks[-1] |= summary
+        yield self._event("delta", delta={"type": "compaction_delta"} | summary)
+        yield self._event("stop")
 
     def _append(self, kind: str, text: str) -> Iterator[Json]:
         if not text:
@@ -112,13 +126,24 @@ class Messages:
         reason = _STOP_REASONS.get(ending.reason, "stop_sequence" if sequence else "end_turn")
         stop = {"stop_reason": reason, "stop_sequence": sequence}
         report = {"warmline": end.report.json()} if end.report else {}
-        self._message = self._message | stop | {"content": self._blocks, "usage": _usage(end.usage)} | report
-        yield {"type": "message_delta", "delta": stop, "usage": _usage(end.usage)}
+        totals: Json = {"usage": _usage(end.usage)}
+        if end.report and end.report.iterations:
+            totals["usage"]["iterations"] = [
+                {"type": _ITERATIONS[one.kind]} | _usage(one.usage) for one in end.report.iterations
+            ]
+        if self._is_managed:
+            totals["context_management"] = messages_edits.applied(self.turn.edits, end.tally)
+        self._message = self._message | stop | {"content": self._blocks} | totals | report
+        yield {"type": "message_delta", "delta": stop, **totals}
         yield {"type": "message_stop", **report}
 
 
 class Count(Messages):
     shape = CountRequest
+
+    def counted(self, reduced: int, whole: int) -> Json:
+        original = {"context_management": {"original_input_tokens": whole}} if self._is_managed else {}
+        return {"input_tokens": reduced} | original
 
 
 def _usage(usage: Usage) -> Json:

@@ -6,9 +6,22 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from warmline.server.api import common
+from warmline.server.api import common, handover
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts
-from warmline.server.turn import Breakpoint, Call, Change, Choice, Json, Message, Mode, Refusal, Tool, Turn
+from warmline.server.api.messages_edits import Compaction, ContextManagement, to_edits
+from warmline.server.turn import (
+    Breakpoint,
+    Call,
+    Change,
+    Choice,
+    Json,
+    Message,
+    Mode,
+    Refusal,
+    Tool,
+    Turn,
+    leading_instructions,
+)
 
 _MODES: dict[str, Mode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
@@ -59,6 +72,7 @@ class Block(Markable):
     content: "Annotated[list[Block] | Json, TextOrParts]" = Field(default_factory=list)
     source: Source | str | None = None
     tool: ToolChange | None = None
+    encrypted_content: str | None = None
 
     @property
     def blocks(self) -> "list[Block]":
@@ -104,6 +118,8 @@ class CountRequest(common.Request):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     diagnostics: Diagnostics | None = None
+    context_management: ContextManagement | None = None
+    compaction: Compaction | None = None
 
 
 class MessagesRequest(CountRequest):
@@ -147,13 +163,14 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
         model=request.model or "",
         conversation=common.conversation_id(headers),
         breakpoints=tuple(marks),
-        prefill=last.role == "assistant" and not last.calls,
+        prefill=last.role == "assistant" and not last.calls and not history.is_summary,
         prewarm=request.max_tokens == 0,
         stream=bool(request.stream),
         compare_with=request.diagnostics.previous_message_id if request.diagnostics else None,
         template_options=options,
         sampling=sampling,
         changes=tuple(history.changes),
+        edits=to_edits(request.context_management, request.compaction),
     )
 
 
@@ -165,6 +182,7 @@ class _History:
         self.marks: list[Breakpoint] = []
         self.removed: set[str] = set()
         self.changes: list[Change] = []
+        self._summary_ends = 0  # messages through the latest summary
         own = []
         for index, tool in enumerate(declared):
             if tool.type not in (None, "custom"):  # Anthropic runs these, or its models know them by heart
@@ -175,6 +193,11 @@ class _History:
                 own.append(tool)
         self._declared = {tool.name: tool for tool in common.check_tools([tool.tool() for tool in own])}
         self.tools = {tool.name: self._declared[tool.name] for tool in own if not tool.defer_loading}
+
+    @property
+    def is_summary(self) -> bool:
+        """Nothing follows the latest summary."""
+        return len(self.messages) == self._summary_ends
 
     def add(self, message: AnthropicMessage, where: str) -> None:
         loaded: list[Tool] = []
@@ -197,6 +220,15 @@ class _History:
                 if message.role != "system" or where == "system":
                     raise Refusal(f'{place}: {block.type} belongs in a message with the role "system"', place)
                 loaded += self._change(block, place)
+            elif block.type == "compaction":
+                if text := "\n".join(
+                    inner.text or "" for inner in block.blocks
+                ):  # else the summary had failed
+                    self.messages = handover.resume(self.messages, block.encrypted_content, text, place)
+                    self.marks = [
+                        mark for mark in self.marks if mark.message < len(leading_instructions(self.messages))
+                    ]
+                    own, self._summary_ends = [], len(self.messages)
             else:
                 own.append(block)
 

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
-from itertools import count
+from dataclasses import astuple, replace
+from itertools import count, takewhile
 from secrets import token_hex
 from typing import Any
 
-from warmline.server.api import common
+from warmline.server.api import common, handover
 from warmline.server.api.common import read, sse
 from warmline.server.api.responses_in import ResponsesRequest, seal, to_turn
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import Toolbox
 from warmline.server.planner.memory import unchain
-from warmline.server.reply import Delta, Diagnosis, End, Event, Start
-from warmline.server.turn import Json, Refusal
+from warmline.server.reply import Compacted, Delta, Diagnosis, End, Event, Start, Usage
+from warmline.server.turn import Edits, Json, Refusal, Summarising
 
 _ECHOED = {
     **dict.fromkeys(
@@ -93,6 +94,11 @@ class Responses:
         match event:
             case Start(diagnosis=Diagnosis() as diagnosis):
                 self._response["prompt_cache_diagnostics"] = _diagnostics(diagnosis)
+            case Compacted(history=(_, *_)):
+                sealed = handover.seal(event.history)
+                item = {"id": f"cmp_{token_hex(12)}", "type": "compaction", "encrypted_content": sealed}
+                self._output.append(item)
+                yield from (self._item_event(f"output_item.{step}", item=item) for step in ("added", "done"))
             case Delta():
                 yield from self._append("reasoning", event.reasoning)
                 yield from self._append("message", event.text)
@@ -146,6 +152,11 @@ class Responses:
 
     def _end(self, end: End) -> Iterator[Json]:
         ending, usage = end.endings[0], end.usage
+        if ending.reason == "compaction" and end.report:
+            if not self._output:
+                causes = "; ".join(change.where for change in end.report.changes)
+                raise Refusal(f"nothing was compacted: {causes}", status=500)
+            usage = Usage(*map(sum, zip(*(astuple(one.usage) for one in end.report.iterations), strict=True)))
         status = "incomplete" if ending.reason == "length" and not self.turn.prewarm else "completed"
         yield from self._close(status)
         for call in ending.message.calls:
@@ -166,6 +177,39 @@ class Responses:
         if self._request.store is not False:
             self._store.add(self._tenant, self._response, self._request.input, self._previous)
         yield self._event(status, response=self._response, **report)
+
+
+class Compact(Responses):
+    """`/v1/responses/compact`. Its output is the next input, so instructions and loaded tools stay."""
+
+    def __init__(
+        self, body: Json, headers: Mapping[str, str], store: ResponseStore, tenant: str = ""
+    ) -> None:
+        super().__init__(body | {"input": body.get("input") or [], "store": False}, headers, store, tenant)
+        if not self.turn.history:
+            raise Refusal("input: there is nothing to compact", "input")
+        self.turn = replace(
+            self.turn, stream=False, edits=Edits(summarising=Summarising(now=True, pause=True))
+        )
+
+    async def whole(self, events: AsyncIterator[Event]) -> Json:
+        response = await super().whole(events)
+        items = [*(unchain(self._previous.items) if self._previous else ()), *self._request.input]
+        leading = list(takewhile(lambda item: item.get("role") in ("system", "developer"), items))
+        loaded = [
+            item
+            for item in items[len(leading) :]
+            if item.get("type") in ("additional_tools", "tool_search_output")
+        ]
+        kept = [*map(_as_output, leading), *loaded]
+        own = {key: response[key] for key in ("id", "created_at", "usage", "warmline")}
+        return own | {"object": "response.compaction", "output": [*kept, *response["output"]]}
+
+
+def _as_output(item: Json) -> Json:
+    text = item.get("content")
+    content = {"content": [{"type": "input_text", "text": text}]} if isinstance(text, str) else {}
+    return {"id": f"msg_{token_hex(12)}", "type": "message", "status": "completed"} | item | content
 
 
 def _part(kind: str, text: str) -> Json:

@@ -7,11 +7,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from warmline.server.api import common
+from warmline.server.api import common, handover
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read
 from warmline.server.api.responses_tools import ResponsesTool, Toolbox, flat_name
 from warmline.server.planner.notes import tools_note
-from warmline.server.turn import Breakpoint, Call, Change, Json, Message, Refusal, Turn
+from warmline.server.turn import (
+    Breakpoint,
+    Call,
+    Change,
+    Edits,
+    Json,
+    Message,
+    Refusal,
+    Summarising,
+    Turn,
+    leading_instructions,
+)
 
 _SEAL = "warmline:"
 
@@ -50,6 +61,11 @@ class Text(Shape):
     format: Json | None = None
 
 
+class ContextManagement(Shape):
+    type: Literal["compaction"]
+    compact_threshold: int | None = Field(default=None, ge=0)
+
+
 def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
@@ -65,6 +81,9 @@ class ResponsesRequest(common.OpenAIRequest):
     include: Annotated[list[str], OrEmpty] = Field(default_factory=list)
     store: bool | None = True
     previous_response_id: str | None = None
+    context_management: Annotated[list[ContextManagement], OrEmpty] = Field(
+        default_factory=list, max_length=1
+    )
     background: Literal[False] | None = None
     conversation: None = None
 
@@ -94,6 +113,7 @@ def to_turn(
     )
     marks: list[Breakpoint] = [mark for tool in request.tools for mark in tool.marks(-1, request.cache.ttl)]
     changes = []
+    summarising = next((Summarising(one.compact_threshold) for one in request.context_management), None)
     for index, raw in enumerate([*earlier, *request.input], -len(earlier)):
         where = f"input[{index}]" if index >= 0 else "previous_response_id"
         kind = raw.get("type")
@@ -105,7 +125,14 @@ def to_turn(
             changes.append(Change("hosted_item_ignored", where))
             continue
         item = read(Item, raw, where)
-        if message := _message(item, where, toolbox):
+        if item.type == "compaction":
+            messages = handover.resume(messages, item.encrypted_content, None, where)
+            marks = [mark for mark in marks if mark.message < len(leading_instructions(messages))]
+        elif item.type == "compaction_trigger":
+            if index != len(request.input) - 1:
+                raise Refusal(f"{where}: a compaction_trigger must be the last item", where)
+            summarising = Summarising(now=True, pause=True)
+        elif message := _message(item, where, toolbox):
             if messages and _continues(messages[-1], message):
                 last = messages.pop()
                 message = replace(last, parts=last.parts + message.parts, calls=last.calls + message.calls)
@@ -134,6 +161,7 @@ def to_turn(
         template_options=request.template_options(request.reasoning.effort if request.reasoning else None),
         sampling=sampling,
         changes=(*toolbox.changes, *changes),
+        edits=Edits(summarising=summarising),
     )
 
 

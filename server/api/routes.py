@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from pydantic_core import from_json
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
 from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
@@ -16,7 +16,7 @@ from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
 from warmline.server.api.chat import Chat
 from warmline.server.api.common import Exchange, openai_error
 from warmline.server.api.messages import Count, Messages
-from warmline.server.api.responses import Responses
+from warmline.server.api.responses import Compact, Responses
 from warmline.server.api.tenants import tenant_of
 from warmline.server.reply import Event
 from warmline.server.service import Service
@@ -35,10 +35,13 @@ async def chat(request: Request) -> Response:
 
 
 @router.post("/v1/responses")
+@router.post("/v1/responses/compact", operation_id="compact")
 async def responses(request: Request) -> Response:
+    kind = Compact if request.url.path.endswith("/compact") else Responses
+
     def generate(body: Json) -> Awaitable[Response]:
         return _generate(
-            Responses(body, request.headers, request.app.state.responses, tenant_of(request)), request
+            kind(body, request.headers, request.app.state.responses, tenant_of(request)), request
         )
 
     return await _answer(request, Responses.error, generate)
@@ -56,7 +59,7 @@ async def count_tokens(request: Request) -> Response:
     async def count(body: Json) -> Response:
         exchange = Count(body, request.headers)
         turn = replace(exchange.turn, tenant=tenant_of(request))
-        return JSONResponse({"input_tokens": await request.app.state.warmline.count(turn, exchange.options)})
+        return JSONResponse(exchange.counted(*await request.app.state.warmline.count(turn, exchange.options)))
 
     return await _answer(request, Count.error, count)
 
@@ -71,6 +74,15 @@ async def stored_response(response_id: str, request: Request) -> Response:
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
     except Refusal as refusal:
         return JSONResponse(openai_error(refusal), refusal.status)
+
+
+@router.get("/v1/warmline/store/{reference}")
+async def stored_text(reference: str, request: Request) -> Response:
+    try:
+        text = await request.app.state.warmline.stored(tenant_of(request), reference)
+    except Refusal as refusal:
+        return JSONResponse(openai_error(refusal), refusal.status)
+    return PlainTextResponse(text, headers={"X-Content-Type-Options": "nosniff"})
 
 
 async def _answer(

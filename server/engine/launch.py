@@ -13,6 +13,7 @@ from secrets import token_hex
 
 from warmline.scheduler.settings import Settings
 from warmline.server.config import Config
+from warmline.server.context.store import Store, StoreError
 from warmline.server.masking.formats import find_format
 
 CPU_MODEL = "ibm-granite/granite-4.0-350m"
@@ -41,11 +42,23 @@ def serve(argv: Sequence[str], config: Config | None, data_dir: Path | None = No
 
     import uvloop
 
+    store = _store(config, data_dir) if config else None
     args = _arguments(argv)
+    args.warmline_store = store
     with tempfile.TemporaryDirectory(prefix="warmline-") as folder:
         if config:
             _install(args, config, Path(folder))
         uvloop.run(_run(args, expect_plugin=config is not None))
+
+
+def _store(config: Config, data_dir: Path | None) -> Store:
+    folder = data_dir or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "warmline")
+    store = Store(folder / "store.sqlite", config.store)
+    try:
+        store.check()
+    except StoreError as error:
+        raise SystemExit(f"warmline: {folder / 'store.sqlite'}: {error}") from None
+    return store
 
 
 def _arguments(argv: Sequence[str]) -> Namespace:

@@ -20,6 +20,7 @@ from warmline.server.masking.formats import find_format
 from warmline.server.metrics import SchedulerCollector
 from warmline.server.planner.planner import Limits, Planner
 from warmline.server.planner.template import Template
+from warmline.server.runner import Runner
 from warmline.server.service import Service
 
 logger = logging.getLogger("vllm.warmline")
@@ -63,7 +64,7 @@ class Plugin:
             f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format",
         )
 
-        state.warmline = Service(engine, config, planner, compiler)
+        state.warmline = Service(Runner(engine, config, planner, compiler), config, args.warmline_store)
         state.responses = ResponseStore(config.planner.responses_mb << 20)
         state.has_keys = any(args.api_key or [envs.VLLM_API_KEY])
         if folder := Settings.from_environment().gauges:

@@ -1,6 +1,5 @@
 """Which tools may be called now: the operator's rules, a state machine and the request, intersected."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,6 @@ from fnmatch import fnmatchcase
 
 from warmline.server.config import Config, Machine, MachineState, Rule, ToolPolicy
 from warmline.server.turn import Message, Mode, Refusal, Tool, Turn
-
-_ERROR_TEXT = re.compile(r"\s*(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -102,20 +99,9 @@ def _events(messages: Sequence[Message]) -> Iterator[tuple[tuple[str, ...], str]
         if message.role == "user":
             yield ("user",), ""
         elif message.role == "tool":
-            yield ("result", "failure" if _failed(message) else "success"), tools.get(message.call_id, "")
+            yield ("result", "failure" if message.is_failure else "success"), tools.get(message.call_id, "")
         elif message.role == "assistant" and not message.calls:
             yield ("reply",), ""
         for call in message.calls:
             tools[call.id] = call.name
             yield ("call",), call.name
-
-
-def _failed(result: Message) -> bool:
-    """Only Anthropic's protocol has a flag for this; in the others the text has to say it."""
-    if result.failed or _ERROR_TEXT.match(result.text):
-        return True
-    try:
-        value = json.loads(result.text)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(value, dict) and bool(value.get("error") or value.get("isError"))

@@ -16,6 +16,7 @@ Cause = Literal[
     "cold", "evicted", "system_changed", "tools_changed", "messages_changed", "template", "reduced"
 ]
 
+_REDUCTIONS = ("result_offloaded", "arguments_offloaded", "reasoning_cleared")
 _CUE_TOKENS = 32  # more than any template puts between a history and its reply
 
 
@@ -77,6 +78,8 @@ def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") 
             return because("tools_changed", _first_tool(lineage, earlier))
     for old, new in zip([*unchain(earlier.history), earlier.reply], lineage.history, strict=False):
         if old.meaning != new.meaning:
+            if (new.change in _REDUCTIONS and new.change != old.change) or new.change == "history_summarised":
+                return because("reduced", new.where)
             return because("messages_changed", f"{new.where}{_field(old, new)}")
     if (
         view.shown is not earlier.view.shown

@@ -9,6 +9,7 @@ from warmline.server.planner.values import skeleton, timeless, values
 from warmline.server.turn import Tool
 
 _CONTEXT = 80  # characters quoted on each side of a value in a long line
+_DEFINITIONS = "You also have access to these tools. A definition here replaces an earlier one:"
 _MAX_COMPARED = 200_000  # characters of changed lines; more than this is a rewrite
 
 
@@ -89,10 +90,11 @@ def additions_note(added: Iterable[tuple[str, str]]) -> str:
 
 def tools_note(tools: Sequence[Tool]) -> str:
     definitions = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
-    return (
-        "You also have access to these tools. A definition here replaces an earlier one:\n"
-        f"<tools>\n{definitions}\n</tools>"
-    )
+    return f"{_DEFINITIONS}\n<tools>\n{definitions}\n</tools>"
+
+
+def defines_tools(text: str) -> bool:
+    return text.startswith(_DEFINITIONS)
 
 
 def allowed_note(allowed: Sequence[str], known: Sequence[str], before_call: bool) -> str:

@@ -51,6 +51,15 @@ class Plan:
         """The turn whose blocks this one takes over."""
         return self.parent if self.parent and self.parent.conversation == self.conversation else None
 
+    def in_place_of(self, uncut: "Plan") -> "Plan":
+        """A history that the server has just cut goes on from the same turn as the uncut one."""
+        return replace(self, previous=uncut.previous or self.previous, conversation=uncut.conversation)
+
+    @property
+    def loses_history(self) -> bool:
+        """The conversation has been served before, and yet none of its history can be in the cache."""
+        return self.cold or (self.previous is not None and self.view.shown is not self.previous.view.shown)
+
     @property
     def rival(self) -> str:
         """The lease of a line that this one may be replacing. A side request has other instructions."""

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from warmline.server.planner.probe import Traits
-from warmline.server.turn import Message
+from warmline.server.turn import Message, leading_instructions
 
 
 def split_head(
     messages: Sequence[Message], traits: Traits
 ) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
     """The leading instructions, merged if the template needs that, and the history after them."""
-    size = next((index for index, message in enumerate(messages) if not message.instructs), len(messages))
-    head = messages[:size]
+    head: Sequence[Message] = leading_instructions(messages)
+    size = len(head)
     if _has_foreign_role(head, traits) or (size > 1 and not traits.later_system):
         head = [_merged(head)]
     return tuple(head), tuple(messages[size:])

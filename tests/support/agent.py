@@ -69,13 +69,16 @@ class Server:
             self.template, limits, PlannerSettings(**settings), can_mask=True, clock=lambda: self.now
         )
 
-    def serve(self, turn, reply, generated=()):
+    def cached(self, plan):
+        return max((shared_length(seen, plan.tokens[:-1]) for seen in self.seen), default=0)
+
+    def serve(self, turn, reply, generated=(), mask=None):
         turn = replace(
             turn, messages=tuple(replace(m, where=f"messages[{n}]") for n, m in enumerate(turn.messages))
         )
-        mask = resolve(turn, ToolPolicy(), Config())
+        mask = mask or resolve(turn, ToolPolicy(), Config())
         plan = self.planner.plan(turn, mask)
-        cached = max((shared_length(seen, plan.tokens[:-1]) for seen in self.seen), default=0)
+        cached = self.cached(plan)
         miss = self.planner.miss(plan, cached)
         self.planner.record(plan, Outcome(f"reply{next(_ids)}", reply, generated, bool(generated), cached))
         self.seen.append(plan.tokens + array("I", generated[:-1]))

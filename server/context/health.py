@@ -1,0 +1,90 @@
+"""What a turn's window is made of, and how much of it the model still uses."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmline.server.context.sizes import Sizes
+from warmline.server.turn import Message, Tool
+
+DECISIONS = 5
+_RARE = 3  # a word that is in more of the other messages than this points at none of them
+_MOST_TOOLS, _TOOLS_SHARE, _INSTRUCTIONS_SHARE = 20, 0.15, 0.10
+
+
+@dataclass(frozen=True)
+class Composition:
+    """In tokens, which add up to the window."""
+
+    instructions: int
+    tools: int
+    history: int  # the user's words, the replies, our notes and the template's own text
+    task_material: int  # tool results
+    free: int
+
+
+@dataclass(frozen=True)
+class Health:
+    window: int
+    tokens: int
+    usage: float
+    composition: Composition
+    staleness: float
+    warnings: dict[str, str]  # by kind
+
+
+def assess(
+    messages: Sequence[Message], tools: Collection[Tool], tokens: int, window: int, sizes: Sizes
+) -> Health:
+    """`tokens` is the prompt's exact length. Its parts are counted outside the template, so they are near."""
+    instructions = sizes.total(message for message in messages if message.instructs and not message.change)
+    instructions = min(instructions, tokens)
+    defined = min(sum(sizes.tool(tool).tokens for tool in tools), tokens - instructions)
+    rest = tokens - instructions - defined
+    material = min(sizes.total(message for message in messages if message.role == "tool"), rest)
+    warnings = {}
+    if defined > _TOOLS_SHARE * window:
+        warnings["tools_share"] = f"tools take {defined / window:.1%} of the window, over {_TOOLS_SHARE:.0%}"
+    if len(tools) > _MOST_TOOLS:
+        warnings["tools_count"] = f"there are {len(tools)} tools, over {_MOST_TOOLS}"
+    if instructions > _INSTRUCTIONS_SHARE * window:
+        warnings["instructions_share"] = (
+            f"instructions take {instructions / window:.1%} of the window, over {_INSTRUCTIONS_SHARE:.0%}"
+        )
+    return Health(
+        window,
+        tokens,
+        round(tokens / window, 4),
+        Composition(instructions, defined, rest - material, material, max(window - tokens, 0)),
+        round(min(_stale_tokens(messages, tools, sizes) / tokens, 1), 4),
+        warnings,
+    )
+
+
+def _stale_tokens(messages: Sequence[Message], tools: Collection[Tool], sizes: Sizes) -> int:
+    """The tools that the last decisions didn't call, and the earlier messages that they didn't quote.
+
+    A decision is a reply. To quote a message is to use one of its rare words. Instructions, the user's
+    latest message and all that follows the first of those decisions count as drawn on.
+    """
+    replies = [index for index, message in enumerate(messages) if message.role == "assistant"][-DECISIONS:]
+    if not replies:
+        return 0
+    decisions = [messages[index] for index in replies]
+    called = {call.name for decision in decisions for call in decision.calls}
+    stale = sum(sizes.tool(tool).tokens for tool in tools if tool.name not in called)
+    request = next((message for message in reversed(messages) if message.role == "user"), None)
+    earlier = [
+        sizes.message(message)
+        for message in messages[: replies[0]]
+        if message is not request and (message.change or not message.instructs)
+    ]
+    if not earlier:
+        return stale
+    words = np.concatenate([profile.words for profile in earlier])
+    owners = np.repeat(np.arange(len(earlier)), [len(profile.words) for profile in earlier])
+    used = np.isin(words, np.concatenate([sizes.message(decision).words for decision in decisions]))
+    _, kinds, counts = np.unique(words[used], return_inverse=True, return_counts=True)
+    quoted = set(owners[used][counts[kinds] <= _RARE].tolist())
+    return stale + sum(profile.tokens for index, profile in enumerate(earlier) if index not in quoted)

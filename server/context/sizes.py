@@ -1,0 +1,74 @@
+"""The tokens and the words of a message, each worked out once."""
+
+import json
+import re
+import threading
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from warmline.server.turn import Message, Tool
+
+MEDIA_TOKENS = 1500  # a guess: only vLLM can count an image
+_FRAME, _CALL_FRAME = 6, 16  # about what a template puts around a message, and around a call
+_READ = 400_000  # characters; the rest of a longer text is taken to be like them
+_CACHE_BYTES = 32 << 20
+_WORD = re.compile(r"[^\W\u2e80-\ud7ff]{4,}")
+_PAIR = re.compile(r"(?=([\u2e80-\ud7ff]{2}))")  # in scripts with no spaces, any two characters are a word
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    tokens: int
+    words: NDArray[np.uint32]  # a hash of each distinct one
+
+
+class Sizes:
+    """Safe for several threads."""
+
+    def __init__(self, count: Callable[[str], int]) -> None:
+        self._count, self._lock = count, threading.Lock()
+        self._known: LRUCache[bytes, Profile] = LRUCache(_CACHE_BYTES, lambda one: 400 + one.words.nbytes)
+
+    def text(self, text: str) -> int:
+        return self._count(text[:_READ]) * max(len(text), _READ) // _READ
+
+    def total(self, messages: Iterable[Message]) -> int:
+        return sum(map(self.tokens, messages))
+
+    def tokens(self, message: Message) -> int:
+        return self.message(message).tokens + MEDIA_TOKENS * sum("text" not in part for part in message.media)
+
+    def message(self, message: Message) -> Profile:
+        def spelled() -> str:
+            calls = (json.dumps([call.name, call.arguments], ensure_ascii=False) for call in message.calls)
+            return "\n".join(filter(None, [message.reasoning, message.text, *calls]))
+
+        return self._profile(message.meaning, spelled, _FRAME + _CALL_FRAME * len(message.calls))
+
+    def tool(self, tool: Tool) -> Profile:
+        return self._profile(tool.meaning, lambda: json.dumps(tool.definition(), ensure_ascii=False), 0)
+
+    def _profile(self, key: bytes, spelled: Callable[[], str], frame: int) -> Profile:
+        with self._lock:
+            profile = self._known.get(key)
+        if profile is None:
+            text = spelled()
+            read = text[:_READ].lower()
+            found = {*_WORD.findall(read), *(() if read.isascii() else _PAIR.findall(read))}
+            words = (zlib.crc32(word.encode()) for word in found)
+            profile = Profile(self.text(text) + frame, np.fromiter(words, np.uint32))
+            with self._lock:
+                self._known[key] = profile
+        return profile
+
+
+def clip(text: str, length: int) -> str:
+    """Its beginning and its end."""
+    if len(text) <= length:
+        return text
+    return f"{text[: length - length // 3]}\n[...]\n{text[len(text) - length // 3 :]}"

@@ -1,0 +1,188 @@
+"""Texts that left a window, in SQLite. A text lives as long as any text that refers to it."""
+
+import hashlib
+import json
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from warmline.server.config import StoreSettings
+
+FORMAT = 1
+REFERENCE = re.compile(r"stored:[0-9a-f]{16}")
+
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS texts (
+    id INTEGER PRIMARY KEY, tenant TEXT NOT NULL, reference TEXT NOT NULL, source TEXT NOT NULL,
+    size INTEGER NOT NULL, expires REAL NOT NULL, UNIQUE (tenant, reference));
+CREATE INDEX IF NOT EXISTS by_expiry ON texts (expires);
+-- Apart from `texts`, so that renewing a text doesn't write it again.
+CREATE TABLE IF NOT EXISTS bodies (
+    id INTEGER PRIMARY KEY REFERENCES texts ON DELETE CASCADE, body BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS mentions (
+    id INTEGER NOT NULL REFERENCES texts ON DELETE CASCADE, reference TEXT NOT NULL,
+    PRIMARY KEY (id, reference)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS labels (
+    label BLOB PRIMARY KEY, id INTEGER NOT NULL REFERENCES texts ON DELETE CASCADE) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_text ON labels (id);
+CREATE TABLE IF NOT EXISTS quotas (tenant TEXT PRIMARY KEY, used INTEGER NOT NULL);
+CREATE TRIGGER IF NOT EXISTS charge AFTER INSERT ON texts BEGIN
+    INSERT INTO quotas VALUES (new.tenant, new.size) ON CONFLICT DO UPDATE SET used = used + new.size; END;
+CREATE TRIGGER IF NOT EXISTS refund AFTER DELETE ON texts BEGIN
+    UPDATE quotas SET used = used - old.size WHERE tenant = old.tenant; END;
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_REACHED = """
+WITH RECURSIVE reached(id) AS (
+    SELECT id FROM texts WHERE tenant = :tenant AND reference IN (SELECT value FROM json_each(:roots))
+    UNION
+    SELECT texts.id FROM reached JOIN mentions USING (id)
+    CROSS JOIN texts ON texts.tenant = :tenant AND texts.reference = mentions.reference)
+"""
+_LABELS_AT_ONCE = 256
+
+
+class StoreError(Exception):
+    """The store can't be read or written. The text names the cause, and no path."""
+
+
+@dataclass(frozen=True)
+class Text:
+    body: str
+    source: str = ""  # the path or URL that it came from
+    label: bytes = b""  # a second key, which may later be given to another text
+
+    @cached_property
+    def reference(self) -> str:
+        content = json.dumps(self.source).encode() + self.body.encode()
+        return f"stored:{hashlib.blake2b(content, digest_size=8).hexdigest()}"
+
+
+@dataclass(frozen=True)
+class Listed:
+    reference: str
+    source: str
+    size: int  # in bytes
+
+
+class Store:
+    """Makes no file until it is used. For one thread at a time."""
+
+    def __init__(self, path: Path, settings: StoreSettings, clock: Callable[[], float] = time.time) -> None:
+        self._path, self._settings, self._clock = path, settings, clock
+        self._connection: sqlite3.Connection | None = None
+
+    def check(self) -> None:
+        """Raises StoreError if a file is there that this version can't use."""
+        if self._path.exists():
+            with self._transaction():
+                pass
+            self.close()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def put(self, tenant: str, texts: Sequence[Text]) -> None:
+        """All are on the disk when it returns, and none if it raises."""
+        with self._transaction() as db:
+            db.execute("DELETE FROM texts WHERE expires < ?", [self._clock()])
+            for text in texts:
+                self._insert(db, tenant, text)
+            self._renew(db, tenant, [text.reference for text in texts])
+            used = db.execute("SELECT total(used) FROM quotas WHERE tenant = ?", [tenant]).fetchone()[0]
+            if used > self._settings.quota_mb * (1 << 20):
+                raise StoreError(f"the store's quota of {self._settings.quota_mb:g} MB is used up")
+
+    def renew(self, tenant: str, references: Iterable[str]) -> None:
+        with self._transaction() as db:
+            self._renew(db, tenant, references)
+
+    def get(self, tenant: str, reference: str) -> str | None:
+        query = "SELECT body FROM texts JOIN bodies USING (id) "
+        query += "WHERE tenant = ? AND reference = ? AND expires >= ?"
+        with self._transaction() as db:
+            row = db.execute(query, [tenant, reference, self._clock()]).fetchone()
+        return row[0].decode() if row else None
+
+    def last_labelled(self, tenant: str, labels: Sequence[bytes]) -> tuple[int, str]:
+        """The place of the last label that a text has, from 1, and its reference; else 0 and none."""
+        for end in range(len(labels), 0, -_LABELS_AT_ONCE):
+            batch = labels[max(end - _LABELS_AT_ONCE, 0) : end]
+            query = (
+                "SELECT label, reference FROM labels CROSS JOIN texts USING (id) "
+                f"WHERE label IN ({','.join('?' * len(batch))}) AND tenant = ? AND expires >= ?"
+            )
+            with self._transaction() as db:
+                found: dict[bytes, str] = dict(db.execute(query, [*batch, tenant, self._clock()]))
+            if found:
+                back = next(back for back, label in enumerate(reversed(batch)) if label in found)
+                return end - back, found[batch[-1 - back]]
+        return 0, ""
+
+    def reached(self, tenant: str, references: Iterable[str]) -> list[Listed]:
+        """These texts and all that they lead to, newest first."""
+        query = (
+            f"{_REACHED} SELECT reference, source, size FROM reached JOIN texts USING (id) ORDER BY id DESC"
+        )
+        with self._transaction() as db:
+            rows = db.execute(query, {"tenant": tenant, "roots": json.dumps(list(references))})
+            return [Listed(*row) for row in rows]
+
+    def _insert(self, db: sqlite3.Connection, tenant: str, text: Text) -> None:
+        body, key = text.body.encode(), [tenant, text.reference]
+        if row := db.execute("SELECT id FROM texts WHERE tenant = ? AND reference = ?", key).fetchone():
+            number = row[0]
+        else:
+            values = [*key, text.source, len(body)]
+            number = db.execute("INSERT INTO texts VALUES (NULL, ?, ?, ?, ?, 0)", values).lastrowid
+            db.execute("INSERT INTO bodies VALUES (?, ?)", [number, body])
+            mentioned = {(number, reference) for reference in REFERENCE.findall(text.body)}
+            db.executemany("INSERT INTO mentions VALUES (?, ?)", mentioned)
+        if text.label:
+            db.execute("INSERT OR REPLACE INTO labels VALUES (?, ?)", [text.label, number])
+
+    def _renew(self, db: sqlite3.Connection, tenant: str, references: Iterable[str]) -> None:
+        """Expiries are rounded up, so that most turns find nothing to write."""
+        life = self._settings.expiry_days * 86400
+        expires = (self._clock() // (life / 64) + 65) * (life / 64)
+        db.execute(
+            f"UPDATE texts SET expires = :expires WHERE id IN ({_REACHED} SELECT id FROM reached) "
+            "AND +expires < :expires",
+            {"tenant": tenant, "roots": json.dumps(list(references)), "expires": expires},
+        )
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self._connection = self._connection or self._connect()
+            with self._connection:
+                yield self._connection
+        except sqlite3.Error as error:
+            raise StoreError(f"the store failed: {error}") from error
+        except OSError as error:
+            raise StoreError(f"the store can't be opened: {error.strerror}") from error
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch(0o600)  # SQLite gives its other files the same mode
+        db = sqlite3.connect(self._path, check_same_thread=False)
+        try:
+            version = db.execute("PRAGMA user_version").fetchone()[0]
+            if version not in (0, FORMAT):
+                raise StoreError(f"the store has format {version}, and this version reads format {FORMAT}")
+            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
+            if version == 0:
+                db.executescript(_SCHEMA)
+        except Exception:
+            db.close()
+            raise
+        return db

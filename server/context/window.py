@@ -1,0 +1,298 @@
+"""One request's history as the model will see it, and the decisions that keep it within its budget."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from warmline.server.context import recitation, thinking, tools, variation
+from warmline.server.context.budget import Budget
+from warmline.server.context.compaction import Compactor, Cut
+from warmline.server.context.journal import Journal
+from warmline.server.context.sizes import Sizes
+from warmline.server.context.store import REFERENCE, Store, StoreError
+from warmline.server.context.summary import Summariser, read_sections
+from warmline.server.masking.policy import Mask
+from warmline.server.reply import Cleared, Tally
+from warmline.server.turn import Breakpoint, Change, Choice, Message, Refusal, TooLong, Turn
+
+logger = logging.getLogger("vllm.warmline")
+
+_THOUGHT_TOKENS = 256  # that a model may think before it writes a summary
+_NO_CALLS = Mask("none", (), 1, narrowed=False)
+
+
+@dataclass(frozen=True)
+class Measured:
+    tokens: int
+    cold: bool = False  # the cache has lost the conversation's history
+
+
+@dataclass(frozen=True)
+class Question:
+    """A request for a summary of `cut`'s first `boundary` messages."""
+
+    turn: Turn
+    mask: Mask
+    cut: Cut
+    boundary: int
+
+
+class Window:
+    """Its methods block, and are for the store's thread. No reference is shown before its text is stored."""
+
+    def __init__(
+        self,
+        turn: Turn,
+        mask: Mask,
+        budget: Budget,
+        store: Store,
+        sizes: Sizes,
+        measure: Callable[[Turn, Mask], Measured],
+        *,
+        can_call: bool = True,
+        counting: bool = False,
+    ) -> None:
+        """When only `counting` tokens, nothing is stored or summarised."""
+        if budget.reduces and (taken := tools.NAMES.intersection(tool.name for tool in turn.tools)):
+            raise Refusal(
+                f"the tool name {min(taken)!r} is the server's own while it reduces context", "tools"
+            )
+        self._turn, self._mask, self.budget, self._store, self._sizes = turn, mask, budget, store, sizes
+        self._measure, self._can_call, self._counting = measure, can_call and budget.reduces, counting
+        self._compactor = Compactor(budget, sizes)
+        self._summariser = Summariser(budget.summarise_at, sizes)
+        self._journal = Journal(store, turn)
+        self._steps, self.problems = 0, list[Change]()
+        self._summary_is_owed = bool(budget.summarising and budget.summarising.now)
+        self.was_cut = False  # since the model last ran, and in a part that it had seen
+        self.handed_over: tuple[Message, ...] = ()  # a history for the client to send from now on
+        self.messages = self._recalled()
+
+    def _recalled(self) -> tuple[Message, ...]:
+        known, covered = tuple[Message, ...](), 0
+        if self.budget.reduces:
+            try:
+                known, covered = self._journal.load()
+                self._store.renew(
+                    self._turn.tenant, [self._journal.reference, *_references(self._turn.history)]
+                )
+            except StoreError as error:
+                logger.warning("Earlier cuts were not read or renewed: %s", error)
+        settings, history = self.budget.settings, self._turn.history
+        history = tuple(variation.varied(history)) if settings.vary else history
+        if settings.recite_every:
+            return (*known, *recitation.recited(history, covered, settings.recite_every))
+        return (*known, *history[covered:])
+
+    def shown(self, messages: Sequence[Message] | None = None) -> tuple[Turn, Mask]:
+        """What the planner gets."""
+        turn, mask = self._turn, self._mask
+        messages = self.messages if messages is None else messages
+        is_stored = bool(_references(messages))
+        messages = thinking.cleared(messages, turn.edits.thinking_turns, self._sizes)
+        changes = {
+            message.change: Change(message.change, message.where) for message in messages if message.change
+        }
+        # A request with no tools, as for a title, gets ours only once it has something to look up.
+        if self._can_call and (turn.tools or (is_stored and not any(one.calls for one in turn.history))):
+            changes["tools"] = Change("server_tools_added", "tools")
+            if is_stored and self._steps < self.budget.settings.max_steps and self._may_step:
+                mode = "auto" if mask.mode == "none" else mask.mode
+                mask = replace(mask, mode=mode, tools=(*mask.tools, *tools.TOOLS))
+            turn = replace(turn, tools=(*turn.tools, *tools.TOOLS))
+        marks = _moved(turn, messages)
+        changed = (*turn.changes, *changes.values(), *self.problems)
+        return replace(turn, messages=(*turn.head, *messages), breakpoints=marks, changes=changed), mask
+
+    @property
+    def _may_step(self) -> bool:
+        """No step of ours fits in a reply that is begun, is one of several, or has a prescribed form."""
+        turn, sampling = self._turn, self._turn.sampling
+        if turn.prefill or turn.prewarm or (sampling.get("n") or 1) != 1 or self._mask.named:
+            return False
+        if turn.tools:
+            return self._mask.mode != "none"
+        formed = any(
+            sampling.get(key) for key in ("response_format", "structured_outputs", "use_beam_search")
+        )
+        return turn.choice.mode != "none" and not formed
+
+    def fit(self) -> Question | None:
+        """Cuts what is due. If that takes a summary, pass the model's answer to `summarise` and ask again."""
+        if not self.budget.reduces:
+            return None
+        try:
+            return self._fit()
+        except StoreError as error:
+            self._report(error)
+            if self._summary_is_owed or self._size(self.messages) > self.budget.longest:
+                raise Refusal(f"the prompt can't be reduced, since {error}", status=507) from None
+            return None
+
+    def _fit(self) -> Question | None:
+        budget, compactor = self.budget, self._compactor
+        self._adopt(compactor.oversized(self.messages, budget.settings.result_tokens))
+        measured = self._measure(*self.shown())
+        tokens = measured.tokens
+        if tokens > budget.compact_at and budget.clearing:  # one result must leave room for the next
+            self._adopt(compactor.oversized(self.messages, max((budget.ceiling - self._head) * 2 // 3, 0)))
+            tokens = self._size(self.messages)
+
+        cut, after, is_enough = Cut(self.messages), tokens, True
+        if budget.clearing and compactor.is_due(self.messages, tokens, measured.cold):
+            cut = compactor.deep(self.messages, tokens, self._head)
+            after = self._size(cut.messages)
+            is_enough = tokens - after >= budget.clearing.at_least
+        is_stuck = not is_enough and tokens > budget.compact_at and not budget.hands_over
+        if self._summary_is_owed or is_stuck or after > budget.summarise_at:
+            # Uncut, the window is in the cache, unless it never fitted.
+            fitted = self._sizes.total(_answered(self.messages)) + self._head <= budget.window
+            if question := self._question(Cut(self.messages) if fitted else cut):
+                return question
+        if is_enough or tokens > budget.ceiling:
+            self._adopt(cut)
+            tokens = after
+        if tokens > (budget.window if self.problems else budget.ceiling):
+            self._squeeze(tokens)
+        return None
+
+    def _squeeze(self, tokens: int) -> None:
+        self._adopt(self._compactor.largest(self.messages, tokens - self.budget.ceiling))
+        tokens = self._size(self.messages)
+        limit = self.budget.longest if self.problems else self.budget.window
+        if tokens > limit and not self._counting:
+            raise TooLong(tokens, limit)
+
+    def _question(self, cut: Cut) -> Question | None:
+        """None if summaries are off, have failed in this request, or would free too little."""
+        asked, summariser, messages = self.budget.summarising, self._summariser, cut.messages
+        if asked is None or self._counting or self.problems:
+            return None
+        answer = 2 * summariser.tokens + _THOUGHT_TOKENS
+        longest = self.budget.window - 2 * summariser.tokens
+        boundaries = summariser.boundaries(messages, longest - self._head)
+        if self._summary_is_owed and not boundaries:
+            boundaries = [len(messages)]
+        for boundary in boundaries:
+            freed = self._sizes.total(messages) - self._sizes.total(
+                summariser.cut(messages, boundary, {}).messages
+            )
+            if freed < 2 * summariser.tokens and not self._summary_is_owed:
+                return None
+            turn, _ = self.shown([*messages[:boundary], summariser.question(asked.instructions)])
+            schema = {"name": "summary", "schema": summariser.schema(messages[:boundary])}
+            sampling = {
+                "response_format": {"type": "json_schema", "json_schema": schema},
+                "cache_salt": turn.sampling.get("cache_salt"),
+                "priority": turn.sampling.get("priority"),
+                "thinking_token_budget": _THOUGHT_TOKENS,
+                "temperature": 0,
+            }
+            turn = replace(turn, choice=Choice("none"), breakpoints=(), compare_with=None, aside=True)
+            turn = replace(turn, prefill=False, prewarm=False, stream=False, sampling=sampling)
+            if (tokens := self._measure(turn, _NO_CALLS).tokens) <= longest:
+                sampling["max_tokens"] = min(answer, self.budget.longest - tokens)
+                return Question(turn, _NO_CALLS, cut, boundary)
+        if self._summary_is_owed:
+            raise TooLong(self._size(messages), longest)
+        return None
+
+    def summarise(self, question: Question, answer: str) -> None:
+        """If the answer is no summary, or the store fails, nothing is cut."""
+        if (sections := read_sections(answer)) is None:
+            self.problems.append(Change("summary_failed", "the model gave no whole summary"))
+            return
+        cut = self._summariser.cut(question.cut.messages, question.boundary, sections)
+        try:
+            self._adopt(replace(cut, texts=(*question.cut.texts, *cut.texts)))
+            self._summary_is_owed = False
+            if self.budget.hands_over and not self._steps:
+                journal = Journal(
+                    self._store, replace(self._turn, messages=(*self._turn.head, *self.messages))
+                )
+                journal.save(self.messages, ())
+                self._journal, self.handed_over = journal, self.messages
+        except StoreError as error:
+            self._report(error)
+
+    def step(self, reply: Message) -> bool:
+        """Adds a reply and runs its calls to our tools. True if the model is to go on."""
+        ours = [call for call in reply.calls if self.is_ours(call.name)]
+        theirs = [call for call in reply.calls if not self.is_ours(call.name)]
+        # Templates pair calls with results by their order, and the client's results come later.
+        reply = replace(reply, calls=(*ours, *theirs), change="server_step" if ours else "")
+        try:
+            listed = self._store.reached(self._turn.tenant, _references(self.messages)) if ours else []
+            limit = min(self.budget.settings.read_tokens, self.budget.window // 10)
+            shelf = tools.Shelf(self._store, self._turn.tenant, listed, self._sizes, limit)
+            results = [shelf.run(call) for call in ours]
+        except StoreError as error:
+            results = [Message("tool", (f"Error: {error}",), call_id=call.id) for call in ours]
+        self.messages += (reply, *results)
+        self._steps, self.was_cut = self._steps + bool(ours), False
+        return bool(ours) and not theirs and self._steps <= self.budget.settings.max_steps
+
+    def tally(self) -> Tally:
+        """What has been cleared from the window, in this request and before."""
+        stubs = [message for message in self.messages if message.change == "result_offloaded"]
+        shown = thinking.cleared(self.messages, self._turn.edits.thinking_turns, self._sizes)
+        return Tally(Cleared(len(stubs), sum(stub.saved for stub in stubs)), thinking.tally(shown))
+
+    def is_ours(self, name: str) -> bool:
+        return self._can_call and name in tools.NAMES
+
+    def close(self, sent: Message) -> None:
+        """Keeps our steps for the request that brings `sent` back."""
+        try:
+            if self._steps:
+                self._journal.save(self.messages, (), sent)
+        except StoreError as error:
+            self._report(error)
+
+    def _adopt(self, cut: Cut) -> None:
+        if not cut.texts:
+            return
+        if self._steps:  # the window now holds part of a reply, and `close` saves it
+            self._store.put(self._turn.tenant, cut.texts)
+        elif not self._counting:
+            self._journal.save(cut.messages, cut.texts)
+        seen = _answered(self.messages)
+        self.was_cut |= cut.messages[: len(seen)] != seen
+        self.messages = cut.messages
+
+    def _report(self, error: StoreError) -> None:
+        logger.warning("Context was not reduced: %s", error)
+        self.problems.append(Change("store_failed", str(error)))
+
+    def _size(self, messages: Sequence[Message]) -> int:
+        return self._measure(*self.shown(messages)).tokens
+
+    @cached_property
+    def _head(self) -> int:
+        turn, mask = self.shown([Message("user", (".",))])
+        return self._measure(replace(turn, prefill=False), mask).tokens
+
+
+def _moved(turn: Turn, window: Sequence[Message]) -> tuple[Breakpoint, ...]:
+    """A breakpoint stays with its message, or goes to the summary that took its place."""
+    places = {message.where: index for index, message in enumerate(window)}
+    head = len(turn.head)
+    return tuple(
+        replace(mark, message=head + places.get(turn.messages[mark.message].where, 0))
+        if mark.message >= head
+        else mark
+        for mark in turn.breakpoints
+    )
+
+
+def _answered(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """The part that has been in a prompt before."""
+    last = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=0)
+    return messages[:last]
+
+
+def _references(messages: Sequence[Message]) -> list[str]:
+    """Only in text that we wrote."""
+    own = (message for message in messages if message.change in ("result_offloaded", "history_summarised"))
+    return [reference for message in own for reference in REFERENCE.findall(message.text)]

@@ -1,0 +1,107 @@
+"""Several runs of the model as the one reply that the client sees."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from warmline.server.reply import Delta, End, Ending, Event, Iteration, Report, Start, Usage
+from warmline.server.turn import Message, Turn
+
+_LIMITS = ("max_completion_tokens", "max_tokens")
+_FIRST_ONLY = ("prompt_token_ids", "prompt_text")
+_GAP = "\n\n"
+
+
+class Joined:
+    def __init__(self, turn: Turn, is_ours: Callable[[str], bool]) -> None:
+        self._is_ours = is_ours
+        self._most = next((turn.sampling[key] for key in _LIMITS if turn.sampling.get(key)), None)
+        self._ends: list[End] = []
+        self._iterations: list[Iteration] = []
+        self._text = self._reasoning = ""  # of the runs that have ended
+        self._gap = ""  # owed before the next text
+
+    @property
+    def last(self) -> Message:
+        return self._ends[-1].endings[0].message
+
+    @property
+    def has_only_summaries(self) -> bool:
+        return bool(self._iterations) and not self._ends
+
+    @property
+    def may_go_on(self) -> bool:
+        return self._ends[-1].endings[0].reason != "length" and (
+            not self._most or self.usage.output < self._most
+        )
+
+    @property
+    def usage(self) -> Usage:
+        """Agents take the prompt's count for their context's size, so it is the last run's, and no sum.
+
+        All that any run prefilled counts as not cached.
+        """
+        runs = [end.usage for end in self._ends]
+        prompt = runs[-1].prompt
+        computed = min(sum(run.prompt - run.cached for run in runs), prompt)
+        written = min(sum(run.written for run in runs), computed)
+        return Usage(
+            prompt,
+            prompt - computed,
+            written,
+            sum(run.output for run in runs),
+            sum(run.reasoning for run in runs),
+        )
+
+    def limited(self, turn: Turn) -> Turn:
+        """The runs share the client's limit on output."""
+        if not (self._ends and self._most):
+            return turn
+        left = dict.fromkeys(_LIMITS, self._most - self.usage.output)
+        return replace(turn, sampling={**turn.sampling, **left, "min_tokens": 0})
+
+    def add_summary(self, end: End) -> None:
+        self._iterations.append(Iteration("summary", end.usage))
+
+    def pause(self, conversation: str) -> None:
+        """Ends with no run of the reply itself."""
+        ending = Ending(Message("assistant"), "compaction", None)
+        self._ends.append(End((ending,), Usage(), {}, Report(conversation, None, ())))
+
+    def add(self, event: Event, after_start: Sequence[Event]) -> Iterator[Event]:
+        """What to send now for an event of the current run."""
+        if isinstance(event, End):
+            message = event.endings[0].message
+            self._text += (_GAP if self._text and message.text else "") + message.text
+            self._reasoning += message.reasoning
+            self._gap = _GAP if self._text else ""
+            self._ends.append(event)
+            self._iterations.append(Iteration("message", event.usage))
+        elif not self._ends:
+            yield from (event, *after_start) if isinstance(event, Start) else (event,)
+        elif isinstance(event, Delta):
+            text, self._gap = (self._gap + event.text, "") if event.text else ("", self._gap)
+            (choice,) = event.chunk["choices"]
+            # OpenAI's SDK would join a second role to the first.
+            delta = {key: value for key, value in choice["delta"].items() if key != "role"} | {
+                "content": text
+            }
+            chunk = {key: value for key, value in event.chunk.items() if key not in _FIRST_ONLY}
+            yield Delta(event.reasoning, text, chunk | {"choices": [choice | {"delta": delta}]})
+
+    def end(self) -> End:
+        end, ending = self._ends[-1], self._ends[-1].endings[0]
+        calls = tuple(call for call in ending.message.calls if not self._is_ours(call.name))
+        reason = (
+            "length" if ending.message.calls and not calls else ending.reason
+        )  # it ran out in a step of ours
+        message = Message("assistant", (self._text,) if self._text else (), self._reasoning, calls)
+        reports = [one.report for one in self._ends if one.report]
+        is_plain = [iteration.kind for iteration in self._iterations] == ["message"]
+        report = replace(
+            reports[-1],
+            miss=next((one.miss for one in reports if one.miss), None),
+            changes=tuple(dict.fromkeys(change for one in reports for change in one.changes)),
+            iterations=() if is_plain else tuple(self._iterations),
+        )
+        endings = (replace(ending, message=message, reason=reason), *end.endings[1:])
+        return replace(end, endings=endings, usage=self.usage, report=report)

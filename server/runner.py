@@ -1,0 +1,274 @@
+"""One run of the model: plan, compile, generate, record."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+from secrets import token_hex
+from typing import Any, TypeVar
+
+from warmline.scheduler.hints import Hints
+from warmline.scheduler.leases import TURN_SECONDS
+from warmline.server import metrics
+from warmline.server.config import Config
+from warmline.server.context.health import Health, assess
+from warmline.server.context.sizes import Sizes
+from warmline.server.engine.generation import Engine, Job, Tap
+from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
+from warmline.server.masking.policy import Mask
+from warmline.server.masking.reader import CallReader
+from warmline.server.masking.validation import violation
+from warmline.server.planner import roles
+from warmline.server.planner.planner import Outcome, Plan, Planner
+from warmline.server.reply import Diagnosis, End, Event, Report, Start
+from warmline.server.turn import Change, Json, Refusal, Turn
+
+logger = logging.getLogger("vllm.warmline")
+
+T = TypeVar("T")
+
+# Fields of vLLM's that ask it to make the prompt in its own way.
+_RENDERS_ITSELF = (
+    "chat_template",
+    "echo",
+    "truncate_prompt_tokens",
+    "add_special_tokens",
+    "return_prompt_text",
+)
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    job: Job
+    plan: Plan | None
+    grammar: ReplyGrammar | None
+    diagnosis: Diagnosis | None
+    changes: tuple[Change, ...]
+    health: Future[Health | None]
+
+
+class Runner:
+    def __init__(
+        self, engine: Engine, config: Config, planner: Planner | None, compiler: MaskCompiler | None
+    ) -> None:
+        self._engine, self._config, self._planner, self._compiler = engine, config, planner, compiler
+        # A thread each: the event loop stays free, neither needs locks, and a hard schema delays no plan.
+        self._planning, self._compiling = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self.sizes = Sizes(lambda text: len(planner.encoder.tokens(text))) if planner else None
+        self.longest = engine.limits.context - 1
+        self.can_call = engine.parses_calls and planner is not None and planner.traits.tools != "not shown"
+
+    async def start(
+        self, turn: Turn, mask: Mask, reply_id: str, request: Any, window: int, uncut: Plan | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Raises `Refusal` before anything is sent, wherever that can be known."""
+        plan, changes = await self._plan(turn, mask)
+        plan = plan.in_place_of(uncut) if plan and uncut else plan
+        grammar = await self._compile(turn, mask, plan)
+        job = Job(
+            turn=turn if plan or not self._planner else self._as_stock(turn, self._planner),
+            mask=mask,
+            tokens=plan.tokens.tolist() if plan else None,
+            hints=_hints(turn, plan, grammar, self._compiler, self._engine.think_tags or ()),
+            reader=self._reader(mask, grammar),
+        )
+        diagnosis = await on(self._planning, self._diagnose, turn, plan) if turn.compare_with else None
+        health = self._planning.submit(self._assess, plan, window)  # while the engine works
+        events, tap = await self._engine.start(job, request)
+        return self._finish(events, tap, _Prepared(job, plan, grammar, diagnosis, changes, health), reply_id)
+
+    async def count(self, turn: Turn, mask: Mask) -> int:
+        plan, _ = await self._plan(turn, mask, counting=True)
+        return len(plan.tokens) if plan else await self._engine.count(Job(turn, mask, None, Hints(), None))
+
+    def draft(self, turn: Turn, mask: Mask) -> Plan:
+        """A plan of any length, from which nothing is learned. It blocks, so it is not for the event loop."""
+        assert self._planner
+        return self._planning.submit(self._planner.plan, turn, mask, counting=True).result()
+
+    async def _plan(
+        self, turn: Turn, mask: Mask, counting: bool = False
+    ) -> tuple[Plan | None, tuple[Change, ...]]:
+        reason = _unplannable(turn) if self._planner else "model"
+        if self._planner and not reason:
+            try:
+                plan = await on(self._planning, partial(self._planner.plan, counting=counting), turn, mask)
+                return plan, (*turn.changes, *plan.changes)
+            except Refusal:
+                raise
+            except Exception:  # a fault of ours costs speed, not the answer
+                logger.exception("Planning failed; serving the plain rendering")
+                metrics.PLANNER_FAULTS.inc()
+                reason = "planner"
+        return None, (*turn.changes, Change("served_plainly", reason))
+
+    @staticmethod
+    def _as_stock(turn: Turn, planner: Planner) -> Turn:
+        return replace(turn, messages=tuple(roles.as_stock(turn.messages, planner.traits)))
+
+    async def _compile(self, turn: Turn, mask: Mask, plan: Plan | None) -> ReplyGrammar | None:
+        """None if nothing needs masking, or vLLM's own grammars are all that is asked for."""
+        if self._compiler is None:
+            if mask.narrowed or (mask.mode == "required" and not self._engine.parses_calls):
+                raise Refusal(
+                    "this model's call format is unknown, so a tool mask can't be enforced", "tool_choice"
+                )
+            return None
+        answer = _answer_schema(turn, mask)
+        visible = turn.tools or (plan and plan.view.known)
+        is_vllms = not visible or turn.prewarm or (mask.mode == "none" and answer is not None)
+        if is_vllms and not turn.aside:  # our grammar bounds white space too, so that a summary ends
+            return None
+        tail = plan.prompt.pieces[-1].text if plan and plan.prompt.pieces else ""
+        finite = (
+            self._config.mask.on_device and answer is None and not any(tool.strict for tool in mask.tools)
+        )
+        compile_mask = partial(
+            self._compiler.compile,
+            thinking=self._engine.thinking(tail),
+            answer=answer,
+            prefill=turn.messages[-1].text if turn.prefill else "",
+            finite=finite,
+        )
+        return await on(self._compiling, compile_mask, mask)
+
+    def _reader(self, mask: Mask, grammar: ReplyGrammar | None) -> Callable[[], CallReader] | None:
+        if self._compiler is None:
+            return None
+        return partial(CallReader, self._compiler.format, mask.tools, grammar.prefill if grammar else "")
+
+    def _diagnose(self, turn: Turn, plan: Plan | None) -> Diagnosis:
+        if not (plan and self._planner):
+            return Diagnosis("unavailable")
+        if (earlier := self._planner.ledger.by_reply(turn.tenant, turn.compare_with or "")) is None:
+            return Diagnosis("not_found")
+        # Both vendors compare the prompts; an eviction is not a change, and only our own field tells of it.
+        comparison = self._planner.compare(plan, earlier)
+        miss = comparison.change(self._engine.limits.block)
+        return Diagnosis("miss" if miss else "hit", miss, comparison.reusable)
+
+    def _assess(self, plan: Plan | None, window: int) -> Health | None:
+        if plan is None or self.sizes is None:
+            return None
+        messages = (*plan.view.told.system, *plan.lineage.history)
+        return assess(messages, plan.view.known.values(), len(plan.tokens), window, self.sizes)
+
+    async def _finish(
+        self, events: AsyncGenerator[Event, None], tap: Tap, prepared: _Prepared, reply_id: str
+    ) -> AsyncGenerator[Event, None]:
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, Start):
+                    event = replace(event, diagnosis=prepared.diagnosis)
+                elif isinstance(event, End):
+                    # Recorded before the client hears of the end, since its next turn may follow at once.
+                    event = replace(
+                        event, report=await on(self._planning, self._record, prepared, event, tap, reply_id)
+                    )
+                yield event
+
+    def _record(self, prepared: _Prepared, end: End, tap: Tap, reply_id: str) -> Report:
+        plan, miss, health = prepared.plan, None, None
+        changes = (*prepared.changes, *_violations(end, prepared.grammar))
+        if plan and self._planner and not prepared.job.turn.aside:
+            try:
+                miss = self._planner.miss(plan, end.usage.cached)
+                for index, ending in enumerate(end.endings):
+                    whole = ending.reason != "length" and not isinstance(ending.stop, str)
+                    generated = [] if prepared.job.turn.prewarm else tap.generated[index]
+                    outcome = Outcome(reply_id, ending.message, generated, whole, end.usage.cached)
+                    self._planner.record(plan, outcome, TURN_SECONDS if prepared.job.hints.may_return else 0)
+                health = prepared.health.result()
+            except Exception:
+                logger.exception("Recording a turn failed")
+                metrics.PLANNER_FAULTS.inc()
+        report = Report(prepared.job.hints.conversation, miss, changes, health)
+        metrics.count(report, end.usage)
+        return report
+
+
+async def on(thread: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(thread, function, *args)
+
+
+def _unplannable(turn: Turn) -> str:
+    """The place of something that only vLLM can turn into a prompt."""
+    places = [message.where for message in turn.messages if message.media]
+    places += [field for field in _RENDERS_ITSELF if turn.sampling.get(field)]
+    return places[0] if places else ""
+
+
+def _answer_schema(turn: Turn, mask: Mask) -> Json | None:
+    """What `response_format` demands of a reply that makes no call."""
+    if mask.tools and turn.sampling.get("use_beam_search"):
+        raise Refusal("beam search can't be used with tools", "use_beam_search")
+    match turn.sampling.get("response_format"), turn.sampling.get("structured_outputs"):
+        case ((None | {"type": "text"}), None):
+            return None
+        case ({"type": "json_schema", "json_schema": {"schema": dict(schema)}}, None) | (
+            None,
+            {"json": dict(schema)},
+        ):
+            return schema
+        case {"type": "json_object"}, None:
+            return {"type": "object"}
+    if mask.tools:
+        raise Refusal(
+            "with tools, the reply's format must be a JSON schema or json_object", "response_format"
+        )
+    return {}
+
+
+def _hints(
+    turn: Turn,
+    plan: Plan | None,
+    grammar: ReplyGrammar | None,
+    compiler: MaskCompiler | None,
+    think_tags: Sequence[str],
+) -> Hints:
+    hints = Hints(
+        tenant=turn.tenant,
+        conversation=turn.conversation or f"conv_{token_hex(12)}",
+        lease=token_hex(8),
+        may_return=bool(turn.tools),
+        breakpoints=[(1 << 30, point.ttl_s) for point in turn.breakpoints[-1:]],
+    )
+    if compiler:
+        hints = replace(
+            hints, markers=[*compiler.format.markers, *think_tags], call_pattern=compiler.format.name_pattern
+        )
+    if grammar:
+        hints = replace(
+            hints,
+            grammar=grammar.grammar,
+            prefill=grammar.prefill,
+            finite=grammar.finite,
+            covers_thinking=bool(think_tags),
+        )
+    if plan is None or turn.aside:
+        return replace(hints, may_return=hints.may_return and not turn.aside)
+    parent = plan.continues
+    return replace(
+        hints,
+        conversation=plan.conversation,
+        lease=plan.lease,
+        continues=parent.lease if parent else "",
+        history_tokens=parent.tokens if parent else 0,
+        rival=plan.rival,
+        supersedes=parent.rival if parent else "",
+        may_return=hints.may_return or parent is not None,
+        breakpoints=list(plan.breakpoints),
+    )
+
+
+def _violations(end: End, grammar: ReplyGrammar | None) -> list[Change]:
+    """A bound that the grammar had to relax is checked here."""
+    unchecked = grammar.unchecked if grammar else {}
+    calls = [call for ending in end.endings for call in ending.message.calls if call.name in unchecked]
+    found = [
+        (call.name, violation(call.arguments, unchecked[call.name], unchecked[call.name])) for call in calls
+    ]
+    return [Change("schema_violated", f"{name}: {problem}") for name, problem in found if problem]
