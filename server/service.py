@@ -107,7 +107,12 @@ class Service:
         """None if nothing asks for a reduction."""
         runner, sizes = self._runner, self._runner.sizes
         budget = budget_for(options.context, self._config.context, turn.edits, runner.longest)
-        if sizes is None or not turn.history or not (budget.reduces or turn.edits.thinking_turns):
+        is_resumed = any(message.change for message in turn.history[:1])  # from a summary that we handed over
+        if (
+            sizes is None
+            or not turn.history
+            or not (budget.reduces or turn.edits.thinking_turns or is_resumed)
+        ):
             return None
         return await on(
             self._reducing,

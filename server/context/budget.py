@@ -18,6 +18,7 @@ class Budget:
     summarising: Summarising | None  # None turns summaries off
     clears_all: bool  # as Anthropic does; else only as much as is needed
     hands_over: bool  # a summary goes to the client, which sends it back
+    offers_tools: bool  # from the first turn; else only once something is stored
 
     @property
     def reduces(self) -> bool:
@@ -63,6 +64,7 @@ def budget_for(
         summarising,
         clears_all=edits.clearing is not None,
         hands_over=edits.summarising is not None,
+        offers_tools=own or bool(clearing or (summarising and not summarising.now)),
     )
 
 

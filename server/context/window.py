@@ -34,6 +34,7 @@ class Question:
 
     turn: Turn
     mask: Mask
+    summariser: Summariser
     cut: Cut
     boundary: int
 
@@ -54,14 +55,14 @@ class Window:
         counting: bool = False,
     ) -> None:
         """When only `counting` tokens, nothing is stored or summarised."""
-        if budget.reduces and (taken := tools.NAMES.intersection(tool.name for tool in turn.tools)):
+        self._uses_store = budget.reduces or bool(_references(turn.history))
+        if self._uses_store and (taken := tools.NAMES.intersection(tool.name for tool in turn.tools)):
             raise Refusal(
                 f"the tool name {min(taken)!r} is the server's own while it reduces context", "tools"
             )
         self._turn, self._mask, self.budget, self._store, self._sizes = turn, mask, budget, store, sizes
-        self._measure, self._can_call, self._counting = measure, can_call and budget.reduces, counting
+        self._measure, self._can_call, self._counting = measure, can_call and self._uses_store, counting
         self._compactor = Compactor(budget, sizes)
-        self._summariser = Summariser(budget.summarise_at, sizes)
         self._journal = Journal(store, turn)
         self._steps, self.problems = 0, list[Change]()
         self._summary_is_owed = bool(budget.summarising and budget.summarising.now)
@@ -71,7 +72,7 @@ class Window:
 
     def _recalled(self) -> tuple[Message, ...]:
         known, covered = tuple[Message, ...](), 0
-        if self.budget.reduces:
+        if self._uses_store:
             try:
                 known, covered = self._journal.load()
                 self._store.renew(
@@ -95,7 +96,8 @@ class Window:
             message.change: Change(message.change, message.where) for message in messages if message.change
         }
         # A request with no tools, as for a title, gets ours only once it has something to look up.
-        if self._can_call and (turn.tools or (is_stored and not any(one.calls for one in turn.history))):
+        is_agent = turn.tools or (is_stored and not any(message.calls for message in turn.history))
+        if self._can_call and is_agent and (is_stored or self.budget.offers_tools):
             changes["tools"] = Change("server_tools_added", "tools")
             if is_stored and self._steps < self.budget.settings.max_steps and self._may_step:
                 mode = "auto" if mask.mode == "none" else mask.mode
@@ -166,9 +168,12 @@ class Window:
 
     def _question(self, cut: Cut) -> Question | None:
         """None if summaries are off, have failed in this request, or would free too little."""
-        asked, summariser, messages = self.budget.summarising, self._summariser, cut.messages
+        asked, messages, scale = self.budget.summarising, cut.messages, self.budget.summarise_at
         if asked is None or self._counting or self.problems:
             return None
+        summariser = Summariser(
+            min(scale, self._size(messages)) if self._summary_is_owed else scale, self._sizes
+        )
         answer = 2 * summariser.tokens + _THOUGHT_TOKENS
         longest = self.budget.window - 2 * summariser.tokens
         boundaries = summariser.boundaries(messages, longest - self._head)
@@ -193,7 +198,7 @@ class Window:
             turn = replace(turn, prefill=False, prewarm=False, stream=False, sampling=sampling)
             if (tokens := self._measure(turn, _NO_CALLS).tokens) <= longest:
                 sampling["max_tokens"] = min(answer, self.budget.longest - tokens)
-                return Question(turn, _NO_CALLS, cut, boundary)
+                return Question(turn, _NO_CALLS, summariser, cut, boundary)
         if self._summary_is_owed:
             raise TooLong(self._size(messages), longest)
         return None
@@ -203,7 +208,7 @@ class Window:
         if (sections := read_sections(answer)) is None:
             self.problems.append(Change("summary_failed", "the model gave no whole summary"))
             return
-        cut = self._summariser.cut(question.cut.messages, question.boundary, sections)
+        cut = question.summariser.cut(question.cut.messages, question.boundary, sections)
         try:
             self._adopt(replace(cut, texts=(*question.cut.texts, *cut.texts)))
             self._summary_is_owed = False

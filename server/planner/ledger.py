@@ -78,6 +78,7 @@ class Ledger:
         self._limit = limit_bytes
         self._entries: OrderedDict[Entry, list[Hashable]] = OrderedDict()
         self._index: dict[Hashable, Entry] = {}
+        self._by_history: dict[Chain[Message], Entry] = {}
         self._heads: WeakValueDictionary[bytes, Head] = WeakValueDictionary()
 
     def head(self, tenant: str, system: tuple[Message, ...], tools: tuple[Tool, ...]) -> Head:
@@ -97,14 +98,22 @@ class Ledger:
         ]
         if turn.conversation:
             keys += _conversation_keys(lineage)
-        self._entries[entry] = keys
+        self._entries[entry], self._by_history[entry.history] = keys, entry
         self._index.update(dict.fromkeys(keys, entry))
         while self.meter.used > self._limit and self._entries:
-            self._forget_oldest()
+            self._forget(next(iter(self._entries)))
 
-    def _forget_oldest(self) -> None:
-        entry, keys = self._entries.popitem(last=False)
-        for key in keys:
+    def forget_line(self, last: Entry, after: int) -> None:
+        """Forgets the conversation's turns that led to `last` and hold more than `after` messages."""
+        chain: Chain[Message] | None = last.history
+        while chain:
+            entry, chain = self._by_history.get(chain), chain.before
+            if entry and entry.length > after and entry.conversation == last.conversation:
+                self._forget(entry)
+
+    def _forget(self, entry: Entry) -> None:
+        del self._by_history[entry.history]
+        for key in self._entries.pop(entry):
             if self._index.get(key) is entry:
                 del self._index[key]
 

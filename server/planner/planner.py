@@ -45,6 +45,7 @@ class Plan:
     parent: Entry | None  # the turn whose history this one begins with
     previous: Entry | None  # the conversation's last turn; not the parent if history was rewritten
     cold: bool  # laid out afresh, since the cache had lost it anyway
+    cut: bool = False  # by the server, so no later turn will continue `previous`
 
     @property
     def continues(self) -> Entry | None:
@@ -53,7 +54,9 @@ class Plan:
 
     def in_place_of(self, uncut: "Plan") -> "Plan":
         """A history that the server has just cut goes on from the same turn as the uncut one."""
-        return replace(self, previous=uncut.previous or self.previous, conversation=uncut.conversation)
+        return replace(
+            self, previous=uncut.previous or self.previous, conversation=uncut.conversation, cut=True
+        )
 
     @property
     def loses_history(self) -> bool:
@@ -291,6 +294,8 @@ class Planner:
             ),
         )
         self.ledger.add(entry, lineage)
+        if plan.cut and plan.previous:
+            self.ledger.forget_line(plan.previous, parent.length if parent else 0)
 
 
 def _size(message: Message) -> int:

@@ -168,6 +168,15 @@ def test_a_full_store_gives_the_whole_prompt_while_that_fits_and_then_an_error(t
         agent.read(range(5, 9), 1000)
 
 
+def test_the_ledger_lets_go_of_what_was_cut(tmp_path):
+    agent, used = Reducing(tmp_path, window=3000), []
+    for number in range(120):
+        agent.step(source(number, 300), path=str(number))
+        agent.served.clear()
+        used.append(agent.server.planner.ledger.meter.used)
+    assert max(used[80:]) <= 1.2 * max(used[:40])
+
+
 def test_breakpoints_follow_their_messages(tmp_path):
     agent = Reducing(tmp_path, window=2000)
     small_steps(agent, 42)

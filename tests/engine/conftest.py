@@ -13,7 +13,7 @@ def start(tmp_path_factory):
     @contextmanager
     def start(*flags):
         log = tmp_path_factory.mktemp("server") / "log"
-        with running([*COMMANDS["warmline"], *flags], log) as url:
+        with running([*COMMANDS["warmline"], *flags, "--data-dir", str(log.parent)], log) as url:
             with httpx.Client(base_url=url, headers={"authorization": "Bearer one"}, timeout=600) as client:
                 yield client
             errors = [line for line in log.read_text().splitlines() if " ERROR " in line]

@@ -72,12 +72,13 @@ class Server:
     def cached(self, plan):
         return max((shared_length(seen, plan.tokens[:-1]) for seen in self.seen), default=0)
 
-    def serve(self, turn, reply, generated=(), mask=None):
+    def serve(self, turn, reply, generated=(), mask=None, uncut=None):
         turn = replace(
             turn, messages=tuple(replace(m, where=f"messages[{n}]") for n, m in enumerate(turn.messages))
         )
         mask = mask or resolve(turn, ToolPolicy(), Config())
         plan = self.planner.plan(turn, mask)
+        plan = plan.in_place_of(uncut) if uncut else plan
         cached = self.cached(plan)
         miss = self.planner.miss(plan, cached)
         self.planner.record(plan, Outcome(f"reply{next(_ids)}", reply, generated, bool(generated), cached))

@@ -57,16 +57,20 @@ class Reducing:
             plan = self.server.planner.plan(turn, mask, counting=True)
         except TooLong as error:
             return Measured(error.tokens)
+        self.uncut = self.uncut or plan
         return Measured(len(plan.tokens), plan.loses_history)
 
     def run(self, reply):
         """One run of the model in the open window. True if it is to run again."""
+        self.uncut = None
         while question := self.window.fit():
             plan = self.server.planner.plan(question.turn, question.mask)
             self.summaries.append((len(plan.tokens), self.server.cached(plan)))
             self.window.summarise(question, self.answer)
         turn, mask = self.window.shown()
-        self.served.append(self.server.serve(turn, reply, mask=mask))
+        self.served.append(
+            self.server.serve(turn, reply, mask=mask, uncut=self.uncut if self.window.was_cut else None)
+        )
         self.changes = {change.kind for change in turn.changes}
         return self.window.step(reply)
 

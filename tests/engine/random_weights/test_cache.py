@@ -8,7 +8,7 @@ from warmline.benchmarks import workloads
 
 pytestmark = pytest.mark.slow
 
-POOL = 32_768
+POOL = 40_960
 TOOLS = [
     {
         "name": name,
@@ -69,7 +69,7 @@ def test_more_marks_than_the_pool_holds_are_all_served(client):
     for _ in range(6):
         request = body("messages", text(POOL // 4), cache_control={"type": "ephemeral", "ttl": "1h"})
         assert send(client, "messages", request).prompt > POOL // 4
-    assert send(client, "chat", body("chat", text(23_000))).prompt > 23_000
+    assert send(client, "chat", body("chat", text(39_000))).prompt > 39_000
 
 
 @pytest.mark.parametrize("event", workloads.EVENTS)

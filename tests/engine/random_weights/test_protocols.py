@@ -76,10 +76,10 @@ def test_a_malformed_body_is_a_400(client, protocol, content):
 def test_two_tools_of_one_name_an_unknown_model_and_too_long_a_prompt(client, protocol):
     assert "two tools" in refused(client, protocol, json=body(protocol, "Hi", TOOLS * 2))["message"]
     assert "other" in refused(client, protocol, 404, json=body(protocol, "Hi", model="other"))["message"]
-    error = refused(client, protocol, json=body(protocol, " word" * 30_000))
+    error = refused(client, protocol, json=body(protocol, " word" * 50_000))
     if protocol == "messages":
-        assert error["message"].startswith("prompt is too long: 300") and error["message"].endswith(
-            "> 23999 maximum"
+        assert error["message"].startswith("prompt is too long: 500") and error["message"].endswith(
+            "> 39999 maximum"
         )
     else:
         assert error["code"] == "context_length_exceeded"
