@@ -62,7 +62,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 class Agent:
-    """The task's steps are the same for every way. At the questions the model is free, and its calls are run."""
+    """The steps are the same for every way. At the questions the model is free, and its calls are run."""
 
     def __init__(self, client: httpx.AsyncClient, way: str, window: int) -> None:
         self._client, self._way, self._window, self._score = client, way, window, Score()

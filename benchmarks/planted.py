@@ -86,12 +86,8 @@ def make_task(seed: int, steps: int, lines: int) -> Task:
             {"role": "tool", "tool_call_id": call["id"], "content": "\n".join(text)},
         ]
         if rule := rules.get(step):
-            messages += [
-                {"role": "assistant", "content": "I am going on."},
-                {"role": "user", "content": rule},
-            ]
+            messages.append({"role": "user", "content": rule})
         history.append(messages)
-    history[-1].append({"role": "assistant", "content": "The audit is finished."})
     questions = [Question("constraint", rule[1], value) for rule, value in zip(_RULES, values, strict=True)]
     questions += [own[(len(own) - 1) * third // 2] for own in facts.values() for third in range(3)]
     return Task(history, files, questions)

@@ -159,5 +159,10 @@ def _source(call: Call) -> str:
 
 def _stub(text: Text, preview: int) -> str:
     lines, size = text.body.removesuffix("\n").count("\n") + 1, len(text.body.encode())
-    heading = f"[{text.source} ({lines} lines, {size} bytes) was moved to {text.reference}. Preview:]"
-    return f"{heading}\n{clip(text.body, min(preview, len(text.body) // 8))}"
+    length = min(preview, len(text.body) // 8)
+    # A small model skips a heading, and acts on words that come last.
+    return (
+        f"{clip(text.body, length) if length > _PREVIEW else text.body[:length]}\n"
+        f"[The rest of {text.source} is hidden ({lines} lines, {size} bytes, {text.reference}). "
+        "Call store_read to see it, or store_grep to search it.]"
+    )

@@ -1,6 +1,6 @@
 """The tools that the server runs itself: the model reads, greps and globs what left its window."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -85,14 +85,15 @@ class Shelf:
         return Message("tool", (text,), call_id=call.id, change="server_step")
 
     def _matching(self, name: str) -> list[Listed]:
+        """By reference or whole path; else as a pattern; else as part of a path."""
         reference = REFERENCE.search(name if "stored:" in name else f"stored:{name}")
-        exact = [
-            one for one in self.listed if one.source == name or (reference and one.reference == reference[0])
-        ]
         patterns = {name, name.replace("**/", ""), f"*/{name}"}
-        return exact or [
-            one for one in self.listed if any(fnmatchcase(one.source, each) for each in patterns)
+        tests: list[Callable[[Listed], bool]] = [
+            lambda one: one.source == name or (reference is not None and one.reference == reference[0]),
+            lambda one: any(fnmatchcase(one.source, pattern) for pattern in patterns),
+            lambda one: name.lower() in one.source.lower(),
         ]
+        return next(filter(None, (list(filter(test, self.listed)) for test in tests)), [])
 
     def _bodies(self, name: str) -> Iterator[tuple[Listed, str]]:
         if not (found := self._matching(name)):
@@ -129,7 +130,8 @@ class Shelf:
             pattern = re2.compile(b"(?m)" + asked.pattern.encode(), options)
         except re2.error:
             pattern = re2.compile(re2.escape(asked.pattern.encode()), options)
-        for one, body in self._bodies(asked.name or "*"):
+        # Small models put anything in `name`, and a search of everything serves them better than an error.
+        for one, body in self._bodies(asked.name if self._matching(asked.name) else "*"):
             data, position, number = body.encode(), 0, 1
             while position < len(data) and (match := pattern.search(data, position)):
                 at = match.start()

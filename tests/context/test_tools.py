@@ -54,6 +54,8 @@ def test_a_range_a_glob_and_a_grep_in_a_long_line(agent):
         ("store_read", {"name": "../../etc/passwd"}, "Error: nothing is stored"),
         ("store_read", {"name": "src/f0.py", "line": 99}, "has only 52 lines"),
         ("store_read", {"name": "src/f0.py", "lines": -1}, "Error: lines"),
+        ("store_read", {"name": "F0"}, "# file 0"),
+        ("store_grep", {"pattern": "end of 1", "name": "anything"}, "src/f1.py:52"),
         ("store_read", {}, "Error: name"),
         ("store_grep", {"pattern": "= 1(", "name": "docs/*"}, "Nothing matches."),
         ("store_grep", {"pattern": "^(.*)*(x y )*!$"}, "Nothing matches."),

@@ -54,7 +54,10 @@ def test_what_can_be_fetched_again_goes_first_and_errors_and_recent_results_stay
     assert all(source(name, 500) in last.text for name in ("once", "failure"))
     assert source(12, 1000) in last.text and source(0, 1000) not in last.text
     stub = offloaded(agent)[0].text
-    assert stub.startswith(f"[src/f0.py (102 lines, {len(source(0, 1000))} bytes)") and "# file 0" in stub
+    assert (
+        stub.startswith("# file 0")
+        and f"src/f0.py is hidden (102 lines, {len(source(0, 1000))} bytes" in stub
+    )
     assert agent.store.get("", REFERENCE.search(stub)[0]) == source(0, 1000)
 
 

@@ -6,6 +6,8 @@ import anthropic
 import openai
 import pytest
 from support.http import kept
+from support.models import GRANITE
+from support.sdks import Sdks, Step, request
 
 pytestmark = pytest.mark.slow
 
@@ -26,9 +28,14 @@ CALLS = [("find_user", {"email": "ana@example.com"}), ("get_balance", {"user_id"
 
 
 @pytest.fixture(scope="module")
-def url(start):
+def client(start):
     with start() as client:
-        yield str(client.base_url)
+        yield client
+
+
+@pytest.fixture(scope="module")
+def url(client):
+    return str(client.base_url)
 
 
 def instructions(step):
@@ -140,3 +147,14 @@ def test_a_tool_loop_finishes_with_its_history_cached(url, loop, stream):
             answer = text
             break
     assert made == CALLS and "125" in answer
+
+
+def test_the_model_reads_back_what_was_offloaded_and_the_client_sees_only_its_answer(client):
+    notes = [f"note {number}: nothing to report" for number in range(40)]
+    notes[20] = "The access code is 48213."
+    steps = [Step("one", "find_user", {"email": "ana@example.com"}, "\n".join(notes))]
+    context = {"warmline": {"context": {"result_tokens": 100}}, "temperature": 0}
+    made = request("chat", "Look up the user ana@example.com.", steps, TOOLS[:1], tokens=120, **context)
+    made["messages"].append({"role": "user", "content": "Search the hidden text for the access code."})
+    reply = Sdks(client, GRANITE).send("chat", made, stream=True)
+    assert "48213" in reply.text and not reply.calls and len(reply.report["iterations"]) > 1
