@@ -59,8 +59,8 @@ class Joined:
         left = dict.fromkeys(_LIMITS, self._most - self.usage.output)
         return replace(turn, sampling={**turn.sampling, **left, "min_tokens": 0})
 
-    def add_summary(self, end: End) -> None:
-        self._iterations.append(Iteration("summary", end.usage))
+    def add_summary(self, usage: Usage) -> None:
+        self._iterations.append(Iteration("summary", usage))
 
     def pause(self, conversation: str) -> None:
         """Ends with no run of the reply itself."""

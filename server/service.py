@@ -1,5 +1,6 @@
 """A request's whole way: mask, reduce, run the model, and run it again after each call to our own tools."""
 
+import logging
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -15,9 +16,11 @@ from warmline.server.context.window import Measured, Question, Window
 from warmline.server.joining import Joined
 from warmline.server.masking.policy import Mask, resolve
 from warmline.server.planner.planner import Plan
-from warmline.server.reply import Compacted, End, Event, Pending, Start
+from warmline.server.reply import Compacted, End, Event, Pending, Start, Usage
 from warmline.server.runner import Runner, on
-from warmline.server.turn import Change, Refusal, TooLong, Turn
+from warmline.server.turn import Change, Message, Refusal, TooLong, Turn
+
+logger = logging.getLogger("vllm.warmline")
 
 
 class Service:
@@ -44,10 +47,8 @@ class Service:
         while goes_on:
             while question := await on(self._reducing, window.fit):
                 yield Pending()  # a summary is slow, and a stream needs its heartbeats
-                answer = await self._ask(question, reply_id, request)
-                reply.add_summary(answer)
-                message = answer.endings[0].message
-                await on(self._reducing, window.summarise, question, message.text or message.reasoning)
+                answer = await self._ask(question, reply, reply_id, request)
+                await on(self._reducing, window.summarise, question, answer)
             handed = [Compacted(window.handed_over)] * (window.budget.hands_over and reply.has_only_summaries)
             if handed and turn.edits.summarising and turn.edits.summarising.pause:
                 reply.pause(scale.conversation or turn.conversation)
@@ -128,13 +129,19 @@ class Service:
             ),
         )
 
-    async def _ask(self, question: Question, reply_id: str, request: Any) -> End:
-        events = await self._runner.start(
-            question.turn, question.mask, reply_id, request, self._runner.longest
-        )
-        async with aclosing(events):
-            (end,) = [event async for event in events if isinstance(event, End)]
-        return end
+    async def _ask(self, question: Question, reply: Joined, reply_id: str, request: Any) -> str:
+        runner, usage, message = self._runner, Usage(), Message("assistant")
+        try:
+            events = await runner.start(question.turn, question.mask, reply_id, request, runner.longest)
+            async with aclosing(events):
+                (end,) = [event async for event in events if isinstance(event, End)]
+            usage, message = end.usage, end.endings[0].message
+        except Refusal as refusal:
+            if refusal.status != 400:  # the request itself would fare no better
+                raise
+            logger.warning("The engine refused to write a summary: %s", refusal)
+        reply.add_summary(usage)
+        return message.text or message.reasoning
 
 
 class _Scale:

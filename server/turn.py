@@ -16,7 +16,7 @@ Mode = Literal["auto", "required", "none"]
 Prefix = Literal["off", "exact", "stable"]
 
 _ERROR_TEXT = re.compile(
-    r"\s*(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b|[\w.]{1,80}(?:error|exception):"
+    r"\s*+(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b|[\w.]{1,80}(?:error|exception):"
     r"|(?:[^\n]{0,80}\n){0,3}(?:process )?exit(?:ed with)? code:? -?[1-9])",
     re.IGNORECASE,
 )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from warmline.server.context import variation
 from warmline.server.context.budget import Budget
@@ -58,7 +59,8 @@ class Compactor:
     def is_due(self, messages: Sequence[Message], tokens: int, cold: bool) -> bool:
         if (clearing := self.budget.clearing) is None:
             return False
-        whole = sum(message.role == "tool" and message.change != "result_offloaded" for message in messages)
+        since = takewhile(lambda message: message.change != "result_offloaded", reversed(messages))
+        whole = sum(message.role == "tool" for message in since)
         many = clearing.trigger_uses is not None and whole > clearing.trigger_uses
         return many or tokens > (self.budget.cold_at if cold else self.budget.compact_at)
 

@@ -44,9 +44,10 @@ class Journal:
         covers, latest = self._store.last_labelled(tenant, self._labels)
         reference = latest
         while reference:
-            if (body := self._store.get(tenant, reference)) is None:  # it expired just now
+            try:
+                splices.append(_SPLICE.validate_json(self._store.get(tenant, reference) or ""))
+            except ValueError:  # it expired just now, or a call's arguments nest too deeply
                 return (), 0
-            splices.append(_SPLICE.validate_json(body))
             reference = splices[-1].before
         self.reference = latest
         self._window = tuple(message for splice in reversed(splices) for message in splice.messages)

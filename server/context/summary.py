@@ -14,7 +14,7 @@ from warmline.server.context.compaction import Cut, uses
 from warmline.server.context.sizes import Sizes, clip
 from warmline.server.context.store import Text
 from warmline.server.planner.notes import defines_tools
-from warmline.server.turn import Json, Message
+from warmline.server.turn import Choice, Json, Message, Turn
 
 SECTIONS = {
     "request_and_intent": "Request and intent",
@@ -29,6 +29,7 @@ SECTIONS = {
 _OPENING = "<summary>"
 # Shares of the length at which a summary is due.
 _SUMMARY_SHARE, _TAIL_SHARE, _WORDS_SHARE, _ERRORS_SHARE, _RULES_SHARE = 0.06, 0.2, 0.1, 0.05, 0.05
+_THOUGHT_TOKENS = 256  # that a model may think before it writes
 _SHORTEST_WORDS = 300  # characters; rather than clip messages further, those in the middle are left out
 
 
@@ -39,8 +40,16 @@ class Summariser:
 
     @property
     def tokens(self) -> int:
-        """What a summary should take. It may take twice that."""
+        """What a summary should take."""
         return min(max(int(_SUMMARY_SHARE * self.scale), 200), 2000)
+
+    @property
+    def most_tokens(self) -> int:
+        return 2 * self.tokens
+
+    def is_worthwhile(self, messages: Sequence[Message], boundary: int) -> bool:
+        rest = self.cut(messages, boundary, {}).messages
+        return self.sizes.total(messages) - self.sizes.total(rest) >= self.most_tokens
 
     def boundaries(self, messages: Sequence[Message], longest: int) -> list[int]:
         """Where the summarised part may end, best first, if it is to have `longest` tokens at most."""
@@ -64,7 +73,19 @@ class Summariser:
         # Not the user's: at a user's message, some templates drop the reasoning and so lose the cache.
         return Message("system", (text.strip(),))
 
-    def schema(self, messages: Sequence[Message]) -> Json:
+    def request(self, turn: Turn, room: int) -> Turn:
+        """`turn` ends with the question. Of its settings, those that the cache depends on are kept."""
+        schema = {"name": "summary", "schema": self._schema(turn.history)}
+        sampling = {key: turn.sampling.get(key) for key in ("cache_salt", "priority")} | {
+            "response_format": {"type": "json_schema", "json_schema": schema},
+            "max_tokens": min(self.most_tokens + _THOUGHT_TOKENS, room),
+            "thinking_token_budget": _THOUGHT_TOKENS,
+            "temperature": 0,
+        }
+        turn = replace(turn, choice=Choice("none"), breakpoints=(), compare_with=None, aside=True)
+        return replace(turn, prefill=False, prewarm=False, stream=False, sampling=sampling)
+
+    def _schema(self, messages: Sequence[Message]) -> Json:
         """The grammar ends each section in time. A token is fewer characters in some languages."""
         characters = sum(len(message.text) + len(message.reasoning) for message in messages)
         rate = min(max(characters / max(self.sizes.total(messages), 1), 0.7), 4)

@@ -82,7 +82,7 @@ class Shelf:
             text = f"Error: {describe(error)}"
         except _Failure as failure:
             text = f"Error: {failure}"
-        return Message("tool", (text,), call_id=call.id, change="server_step")
+        return Message("tool", (text,), call_id=call.id, where="reply", change="server_step")
 
     def _matching(self, name: str) -> list[Listed]:
         """By reference or whole path; else as a pattern; else as part of a path."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from warmline.server.context import recitation, thinking, tools, variation
+from warmline.server.context import offer, recitation, thinking, tools, variation
 from warmline.server.context.budget import Budget
 from warmline.server.context.compaction import Compactor, Cut
 from warmline.server.context.journal import Journal
@@ -14,11 +14,10 @@ from warmline.server.context.store import REFERENCE, Store, StoreError
 from warmline.server.context.summary import Summariser, read_sections
 from warmline.server.masking.policy import Mask
 from warmline.server.reply import Cleared, Tally
-from warmline.server.turn import Breakpoint, Change, Choice, Message, Refusal, TooLong, Turn
+from warmline.server.turn import Change, Message, Refusal, TooLong, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
-_THOUGHT_TOKENS = 256  # that a model may think before it writes a summary
 _NO_CALLS = Mask("none", (), 1, narrowed=False)
 
 
@@ -91,34 +90,12 @@ class Window:
         turn, mask = self._turn, self._mask
         messages = self.messages if messages is None else messages
         is_stored = bool(_references(messages))
-        messages = thinking.cleared(messages, turn.edits.thinking_turns, self._sizes)
-        changes = {
-            message.change: Change(message.change, message.where) for message in messages if message.change
-        }
         # A request with no tools, as for a title, gets ours only once it has something to look up.
         is_agent = turn.tools or (is_stored and not any(message.calls for message in turn.history))
+        turn = offer.with_window(turn, thinking.cleared(messages, turn.edits.thinking_turns, self._sizes))
         if self._can_call and is_agent and (is_stored or self.budget.offers_tools):
-            changes["tools"] = Change("server_tools_added", "tools")
-            if is_stored and self._steps < self.budget.settings.max_steps and self._may_step:
-                mode = "auto" if mask.mode == "none" else mask.mode
-                mask = replace(mask, mode=mode, tools=(*mask.tools, *tools.TOOLS))
-            turn = replace(turn, tools=(*turn.tools, *tools.TOOLS))
-        marks = _moved(turn, messages)
-        changed = (*turn.changes, *changes.values(), *self.problems)
-        return replace(turn, messages=(*turn.head, *messages), breakpoints=marks, changes=changed), mask
-
-    @property
-    def _may_step(self) -> bool:
-        """No step of ours fits in a reply that is begun, is one of several, or has a prescribed form."""
-        turn, sampling = self._turn, self._turn.sampling
-        if turn.prefill or turn.prewarm or (sampling.get("n") or 1) != 1 or self._mask.named:
-            return False
-        if turn.tools:
-            return self._mask.mode != "none"
-        formed = any(
-            sampling.get(key) for key in ("response_format", "structured_outputs", "use_beam_search")
-        )
-        return turn.choice.mode != "none" and not formed
+            return offer.with_tools(turn, mask, is_stored and self._steps < self.budget.settings.max_steps)
+        return turn, mask
 
     def fit(self) -> Question | None:
         """Cuts what is due. If that takes a summary, pass the model's answer to `summarise` and ask again."""
@@ -135,7 +112,7 @@ class Window:
     def _fit(self) -> Question | None:
         budget, compactor = self.budget, self._compactor
         self._adopt(compactor.oversized(self.messages, budget.settings.result_tokens))
-        measured = self._measure(*self.shown())
+        measured = self._measured(self.messages)
         tokens = measured.tokens
         if tokens > budget.compact_at and budget.clearing:  # one result must leave room for the next
             self._adopt(compactor.oversized(self.messages, max((budget.ceiling - self._head) * 2 // 3, 0)))
@@ -168,38 +145,21 @@ class Window:
 
     def _question(self, cut: Cut) -> Question | None:
         """None if summaries are off, have failed in this request, or would free too little."""
-        asked, messages, scale = self.budget.summarising, cut.messages, self.budget.summarise_at
+        asked, messages, is_owed = self.budget.summarising, cut.messages, self._summary_is_owed
         if asked is None or self._counting or self.problems:
             return None
-        summariser = Summariser(
-            min(scale, self._size(messages)) if self._summary_is_owed else scale, self._sizes
-        )
-        answer = 2 * summariser.tokens + _THOUGHT_TOKENS
-        longest = self.budget.window - 2 * summariser.tokens
-        boundaries = summariser.boundaries(messages, longest - self._head)
-        if self._summary_is_owed and not boundaries:
-            boundaries = [len(messages)]
+        scale = min(self.budget.summarise_at, self._size(messages)) if is_owed else self.budget.summarise_at
+        summariser = Summariser(scale, self._sizes)
+        longest = self.budget.window - summariser.most_tokens
+        boundaries = summariser.boundaries(messages, longest - self._head) or [len(messages)] * is_owed
         for boundary in boundaries:
-            freed = self._sizes.total(messages) - self._sizes.total(
-                summariser.cut(messages, boundary, {}).messages
-            )
-            if freed < 2 * summariser.tokens and not self._summary_is_owed:
+            if not (is_owed or summariser.is_worthwhile(messages, boundary)):
                 return None
             turn, _ = self.shown([*messages[:boundary], summariser.question(asked.instructions)])
-            schema = {"name": "summary", "schema": summariser.schema(messages[:boundary])}
-            sampling = {
-                "response_format": {"type": "json_schema", "json_schema": schema},
-                "cache_salt": turn.sampling.get("cache_salt"),
-                "priority": turn.sampling.get("priority"),
-                "thinking_token_budget": _THOUGHT_TOKENS,
-                "temperature": 0,
-            }
-            turn = replace(turn, choice=Choice("none"), breakpoints=(), compare_with=None, aside=True)
-            turn = replace(turn, prefill=False, prewarm=False, stream=False, sampling=sampling)
-            if (tokens := self._measure(turn, _NO_CALLS).tokens) <= longest:
-                sampling["max_tokens"] = min(answer, self.budget.longest - tokens)
+            if (tokens := self._measure(summariser.request(turn, 1), _NO_CALLS).tokens) <= longest:
+                turn = summariser.request(turn, self.budget.longest - tokens)
                 return Question(turn, _NO_CALLS, summariser, cut, boundary)
-        if self._summary_is_owed:
+        if is_owed:
             raise TooLong(self._size(messages), longest)
         return None
 
@@ -226,7 +186,7 @@ class Window:
         ours = [call for call in reply.calls if self.is_ours(call.name)]
         theirs = [call for call in reply.calls if not self.is_ours(call.name)]
         # Templates pair calls with results by their order, and the client's results come later.
-        reply = replace(reply, calls=(*ours, *theirs), change="server_step" if ours else "")
+        reply = replace(reply, calls=(*ours, *theirs), change="server_step" if ours else "", where="reply")
         try:
             listed = self._store.reached(self._turn.tenant, _references(self.messages)) if ours else []
             limit = min(self.budget.settings.read_tokens, self.budget.window // 10)
@@ -271,24 +231,20 @@ class Window:
         self.problems.append(Change("store_failed", str(error)))
 
     def _size(self, messages: Sequence[Message]) -> int:
-        return self._measure(*self.shown(messages)).tokens
+        return self._measured(messages).tokens
+
+    def _measured(self, messages: Sequence[Message]) -> Measured:
+        """A history that is summarised in many parts is not rendered whole for each of them."""
+        if self.was_cut:
+            least = self._sizes.total(message for message in messages if not message.reasoning)
+            if least > 2 * self.budget.window:
+                return Measured(least + self._head)
+        return self._measure(*self.shown(messages))
 
     @cached_property
     def _head(self) -> int:
         turn, mask = self.shown([Message("user", (".",))])
         return self._measure(replace(turn, prefill=False), mask).tokens
-
-
-def _moved(turn: Turn, window: Sequence[Message]) -> tuple[Breakpoint, ...]:
-    """A breakpoint stays with its message, or goes to the summary that took its place."""
-    places = {message.where: index for index, message in enumerate(window)}
-    head = len(turn.head)
-    return tuple(
-        replace(mark, message=head + places.get(turn.messages[mark.message].where, 0))
-        if mark.message >= head
-        else mark
-        for mark in turn.breakpoints
-    )
 
 
 def _answered(messages: tuple[Message, ...]) -> tuple[Message, ...]:

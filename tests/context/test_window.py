@@ -220,6 +220,14 @@ def test_anthropics_clearing_keeps_and_excludes_what_it_is_told_to(tmp_path):
     assert agent.window.tally().results.count == 4 and "goal_recited" not in agent.changes
 
 
+def test_results_that_must_stay_do_not_set_off_a_clearing_at_every_step(tmp_path):
+    agent = Reducing(tmp_path, edits=Edits(Clearing(trigger_uses=6, keep=2)))
+    for _ in range(7):
+        agent.step(ERROR)
+    agent.read(range(13), 200)
+    assert len([one for one in agent.served[1:] if one.miss]) == 3
+
+
 def test_a_clearing_that_would_free_less_than_asked_waits(tmp_path):
     agent = Reducing(tmp_path, edits=Edits(Clearing(trigger_tokens=1000, keep=1, at_least=2000)))
     agent.read(range(4), 500)

@@ -41,7 +41,7 @@ class Reducing:
         self.settings = ContextSettings(**settings) if settings or not edits else None
         self.system, self.tools, self.history = "Be brief.", [tool("read_file"), tool("run")], [user(TASK)]
         self.fields, self.answer = {}, json.dumps(dict.fromkeys(SECTIONS, "As before."))
-        self.served, self.summaries = [], []
+        self.served, self.summaries, self.uncut = [], [], None
 
     def open(self):
         messages = (Message("system", (self.system,)), *self.history)
@@ -71,7 +71,7 @@ class Reducing:
         self.served.append(
             self.server.serve(turn, reply, mask=mask, uncut=self.uncut if self.window.was_cut else None)
         )
-        self.changes = {change.kind for change in turn.changes}
+        self.changes = {change.kind for change in (*turn.changes, *self.window.problems)}
         return self.window.step(reply)
 
     def step(self, result, name="read_file", looks=(), reasoning="", **arguments):
