@@ -1,11 +1,27 @@
 """Real servers. A start takes about a minute, so each is shared by the tests of a folder."""
 
+import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
 from warmline.benchmarks.servers import COMMANDS, running
+
+HERE = Path(__file__).parent
+
+# Engines that share a core spin against each other.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // int(workers), 1)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of one server go to one worker."""
+    for item in items:
+        if item.path.is_relative_to(HERE):
+            item.add_marker(pytest.mark.xdist_group(item.path.relative_to(HERE).parts[0].removesuffix(".py")))
 
 
 @pytest.fixture(scope="session")

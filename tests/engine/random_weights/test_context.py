@@ -51,7 +51,7 @@ def test_thirty_files(client, sdks, tokenizer, size, tool_tokens):
     requests = [request("chat", goal, steps[:n], TOOLS + unused, **window(size)) for n in range(32)]
     replies = [sdks.send("chat", made) for made in requests]
     prefilled, peak = sum(reply.prefilled for reply in replies), max(reply.prompt for reply in replies)
-    print(f"peak {peak}, prefilled {prefilled / (30 * 6000):.3f}x, head {replies[0].prompt}")
+    print(f"longest prompt {peak}; prefilled {prefilled / (30 * 6000):.2f}x the files")
     assert tool_tokens <= replies[0].prompt and peak <= size and prefilled <= 1.5 * 30 * 6000
     assert {reply.report["miss"]["cause"] for reply in replies[1:] if reply.report["miss"]} == {"reduced"}
     assert len({reply.report["conversation"] for reply in replies[1:]}) == 1
