@@ -1,9 +1,13 @@
-"""`warmline bench quality`: does the model do as well with notes and masks as with a fresh prompt?"""
+"""`warmline bench quality`: does the model do as well with notes and masks as with a fresh prompt?
+
+With --models: does a stronger model gain?
+"""
 
 import argparse
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from math import comb
 from pathlib import Path
@@ -22,6 +26,13 @@ from warmline.benchmarks.replay import connect, served_model
 
 
 @dataclass(frozen=True)
+class Arm:
+    name: str
+    prefix: str | None = None
+    model: str | None = None  # by default the server's own
+
+
+@dataclass(frozen=True)
 class Result:
     task: str
     right: bool
@@ -34,6 +45,12 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("questions", type=Path, metavar="BFCL.json", help="beside its possible_answer folder")
     parser.add_argument("--limit", type=positive, help="questions to use (all)")
     parser.add_argument("--task", nargs="+", default=[""], help="those whose names begin so (all)")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        metavar="MODEL",
+        help="compare these, weakest first: names that --url serves, or models to start in turn",
+    )
     parser.add_argument("--concurrency", type=positive, default=24)
     parser.add_argument(
         "--out", type=Path, default=Path("bench-results"), metavar="DIR", help="for the replies"
@@ -47,12 +64,11 @@ def run(argv: Sequence[str]) -> None:
         if not cases:
             raise ValueError(f"no task begins with {' or '.join(map(repr, args.task))}")
         args.out.mkdir(parents=True, exist_ok=True)
-        for server, context in servers(parser, args, flags):
+        for context, own in _arms(parser, args, flags):
             with context as url:
-                for prefix in ("off", "stable") if server == "warmline" else (None,):
-                    name = f"{server} {prefix}" if prefix else server
-                    arms[name] = asyncio.run(
-                        _ask(connect(url, args.api_key), cases, name, prefix, args.concurrency)
+                for arm in own:
+                    arms[arm.name] = asyncio.run(
+                        _ask(connect(url, args.api_key), cases, arm, args.concurrency)
                     )
     except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
         raise SystemExit(f"warmline: {error}") from None
@@ -61,9 +77,28 @@ def run(argv: Sequence[str]) -> None:
     show(_table(arms))
 
 
-async def _ask(
-    client: httpx.AsyncClient, cases: Sequence[Case], name: str, prefix: str | None, concurrency: int
-) -> list[Result]:
+def _arms(
+    parser: argparse.ArgumentParser, args: argparse.Namespace, flags: Sequence[str]
+) -> Iterator[tuple[AbstractContextManager[str], list[Arm]]]:
+    """Each server, and what is measured on it."""
+    if not args.models:
+        for server, context in servers(parser, args, flags):
+            prefixes = ("off", "stable") if server == "warmline" else ()
+            yield context, [Arm(f"{server} {prefix}", prefix) for prefix in prefixes] or [Arm(server)]
+    elif args.model or len(args.url or ()) > 1 or len(set(args.models)) < len(args.models):
+        parser.error("--models takes distinct names, no --model, and one --url at most")
+    elif args.url:
+        for _, context in servers(parser, args, flags):
+            yield context, [Arm(model, model=model) for model in args.models]
+    else:
+        for model in args.models:
+            own = argparse.Namespace(**vars(args) | {"model": model})
+            yield dict(servers(parser, own, flags))["warmline"], [Arm(model)]
+
+
+async def _ask(client: httpx.AsyncClient, cases: Sequence[Case], arm: Arm, concurrency: int) -> list[Result]:
+    name, prefix = arm.name, arm.prefix
+
     async def ask(case: Case) -> Result:
         keys = [token_hex(8)] * 2 if case.same_conversation else [token_hex(8), token_hex(8)]
         requests = list(zip((case.first | {"max_tokens": 1}, case.second), keys, strict=True))
@@ -81,7 +116,11 @@ async def _ask(
         return Result(case.task, case.is_right(message), prefilled, message)
 
     async with client:
-        fixed = {"model": await served_model(client), "temperature": 0, "cache_salt": token_hex(16)}
+        fixed = {
+            "model": arm.model or await served_model(client),
+            "temperature": 0,
+            "cache_salt": token_hex(16),
+        }
         fixed |= {"warmline": {"prefix": prefix}} if prefix else {}
         places = asyncio.Semaphore(concurrency)
         tasks = [asyncio.create_task(ask(case)) for case in cases]

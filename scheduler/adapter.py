@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 from warmline.scheduler.cache import Cache
 from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
-from warmline.scheduler.hints import Hints
+from warmline.scheduler.hints import INTERRUPTED, Hints
 from warmline.scheduler.lineup import Lane, Ticket
 from warmline.scheduler.masks import Masks
 from warmline.scheduler.policy import Policy
@@ -46,6 +46,7 @@ class WarmlineScheduler(Scheduler):
         self._hints: dict[str, Hints] = {}
         self._unmarked: dict[str, list[tuple[int, float]]] = {}  # breakpoints that are not computed yet
         self._warm_running: set[str] = set()
+        self._interrupted: set[str] = set()  # requests whose abort is on its way, and which will go on
         self._masks: Masks | None = None
         self._gauges = Gauges(self._settings.gauges) if self._settings.gauges else None
         self._last_output = self._now = clock()
@@ -180,13 +181,27 @@ class WarmlineScheduler(Scheduler):
         if pending:
             self._unmarked[request.request_id] = pending
 
+    def finish_requests(self, request_ids: str | Iterable[str] | None, *args: Any, **kwargs: Any) -> Any:
+        """An abort carries nothing but ids, so a made-up id announces one that is no farewell."""
+        if not isinstance(request_ids, str | None):
+            request_ids = list(request_ids)
+            if leases := {
+                name.removeprefix(INTERRUPTED) for name in request_ids if name.startswith(INTERRUPTED)
+            }:
+                self._interrupted |= {name for name, hints in self._hints.items() if hints.lease in leases}
+        return super().finish_requests(request_ids, *args, **kwargs)
+
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         hints = self._hints[request.request_id]
         # A stop string is found in the front end, and arrives here as an abort.
         abandoned = request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR) and not (
             request.num_output_tokens and request.sampling_params.stop
         )
-        if not abandoned:
+        if request.request_id in self._interrupted:
+            self._interrupted.remove(request.request_id)
+            prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
+            self.admission.interrupted(hints, prefix, self._clock())
+        elif not abandoned:
             self._mark(request)
             if hints.may_return:
                 prefix = self._cache.own_prefix(request, _computed(request), self.block_size)

@@ -6,6 +6,7 @@ from typing import Any
 from warmline.kernels.grammar import Grammar
 
 ACTION = "warmline"
+INTERRUPTED = "warmline.interrupted:"  # with a lease, it is sent as the id of a request to abort
 
 
 @dataclass(frozen=True)

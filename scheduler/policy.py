@@ -15,6 +15,7 @@ from warmline.scheduler.returns import Returns
 from warmline.scheduler.settings import Settings
 
 _WARM_SHARE = 0.75  # of the turn before, still cached. With less, half-evicted turns rob each other in turn
+_RESUME_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,12 @@ class Policy:
         rank = Rank.LATE if tool else Rank.IDLE
         self.leases.grant(
             hints.lease, Lease(hints.tenant, prefix.blocks, rank, now + TURN_SECONDS, now + hold)
+        )
+
+    def interrupted(self, hints: Hints, prefix: Prefix, now: float) -> None:
+        """The front end has stopped a reply to steer it, and sends the next run at once."""
+        self.leases.grant(
+            hints.lease, Lease(hints.tenant, prefix.blocks, Rank.IDLE, now + TURN_SECONDS, now + _RESUME_S)
         )
 
     def figures(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The `warmline` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,6 +13,8 @@ from warmline.server.config import load_config
 # Each command's module is imported only when it runs: most of them load torch.
 _COMMANDS = {
     "serve": (__name__, "serve a model"),
+    "workspace": ("warmline.server.commands.workspace", "copy a folder to a workspace, or back"),
+    "spec": ("warmline.server.commands.spec", "draft a workspace's requirements, design and tasks"),
     "bench": ("warmline.benchmarks.cli", "replay agent traffic against Warmline and stock vLLM"),
     "explain": ("warmline.server.explain", "show where and why recorded requests miss the cache"),
     "simulate": ("warmline.benchmarks.simulate", "run traces through vLLM's scheduler on a virtual clock"),
@@ -44,12 +47,15 @@ def run(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Warmline's settings")
     parser.add_argument(
-        "--data-dir", type=Path, metavar="DIR", help="for offloaded text and vLLM's compile cache"
+        "--data-dir", type=Path, metavar="DIR", help="for workspaces, offloaded text and vLLM's compile cache"
     )
     parser.add_argument("--vllm-help", action="store_true", help="list vLLM's flags")
     args, rest = parser.parse_known_args(argv)
     try:
         config = load_config(args.config)
+        for name, backend in config.backends.items():
+            if backend.api_key_env and not os.environ.get(backend.api_key_env):
+                raise ValueError(f"{args.config}: backends.{name}.api_key_env: that variable is not set")
         if args.data_dir:
             args.data_dir.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

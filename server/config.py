@@ -2,13 +2,24 @@
 
 import tomllib
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from warmline.server.turn import Mode, Prefix
+from warmline.server.context.workspace.names import checked_name
+from warmline.server.turn import Mode, Prefix, Refusal
 
 _LOOKUPS = ("read", "view", "open", "fetch", "get", "list", "search", "grep", "glob", "find")
+
+
+def _workspace_name(name: str) -> str:
+    try:
+        return name and checked_name(name)
+    except Refusal as refusal:
+        raise ValueError(refusal) from None
+
+
+WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]  # empty for none
 
 
 class Section(BaseModel):
@@ -65,11 +76,14 @@ class Options(Section):
     prefix: Prefix | None = None
     tools: ToolPolicy = ToolPolicy()
     context: ContextSettings | None = None
+    workspace: WorkspaceName | None = None
+    fork_tool: bool | None = None
 
 
 class PlannerSettings(Section):
     ledger_mb: int = Field(default=512, gt=0)
     responses_mb: int = Field(default=256, gt=0)
+    parents_mb: int = Field(default=256, gt=0)
     note_tokens: int = Field(default=4096, ge=0)
     notes: Literal["before_call", "after_result"] = "before_call"
 
@@ -90,8 +104,33 @@ class StoreSettings(Section):
     expiry_days: float = Field(default=7, gt=0, allow_inf_nan=False)
 
 
+class WorkspaceSettings(Section):
+    quota_mb: float = Field(default=64, gt=0, allow_inf_nan=False)
+    writable: bool = True
+    recite_every: int = Field(default=5, ge=0)
+
+
+class BackendSettings(Section):
+    url: str = Field(pattern=r"^https?://[^/\s]")
+    model: str
+    api_key_env: str = ""
+    context: int | None = Field(default=None, ge=1000)
+    timeout_s: float = Field(default=600, gt=0)
+    vllm: bool = False
+
+
+class Routes(Section):
+    """Each value is the name of a backend."""
+
+    summaries: str = ""
+    forks: str = ""
+    models: dict[str, str] = Field(default_factory=dict)
+
+
 class Config(Section):
     prefix: Prefix = "stable"
+    workspace: WorkspaceName = ""
+    fork_tool: bool = False
     tools: ToolPolicy = ToolPolicy()
     groups: dict[str, list[str]] = Field(default_factory=dict)
     machines: dict[str, Machine] = Field(default_factory=dict)
@@ -100,6 +139,9 @@ class Config(Section):
     mask: MaskSettings = MaskSettings()
     context: ContextSettings | None = None
     store: StoreSettings = StoreSettings()
+    workspaces: WorkspaceSettings = WorkspaceSettings()
+    backends: dict[str, BackendSettings] = Field(default_factory=dict)
+    routes: Routes = Routes()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -109,6 +151,12 @@ class Config(Section):
         self.check_policy(self.tools, "tools")
         for name, machine in self.machines.items():
             self._check_machine(machine, f"machines.{name}")
+        jobs = {job: name for job in ("summaries", "forks") if (name := getattr(self.routes, job))}
+        for place, name in (
+            jobs | {f"models.{key}": name for key, name in self.routes.models.items()}
+        ).items():
+            if name not in self.backends:
+                raise ValueError(f"routes.{place}: there is no backend {name!r}")
         return self
 
     def check_policy(self, policy: ToolPolicy, place: str) -> None:

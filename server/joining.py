@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from warmline.server.reply import Delta, End, Ending, Event, Iteration, Report, Start, Usage
+from warmline.server.reply import Delta, End, Ending, Event, Iteration, Report, Start, Usage, overall
 from warmline.server.turn import Message, Turn
 
 _LIMITS = ("max_completion_tokens", "max_tokens")
@@ -14,7 +14,8 @@ _GAP = "\n\n"
 class Joined:
     def __init__(self, turn: Turn, is_ours: Callable[[str], bool]) -> None:
         self._is_ours = is_ours
-        self._most = next((turn.sampling[key] for key in _LIMITS if turn.sampling.get(key)), None)
+        self._limits = [key for key in _LIMITS if turn.sampling.get(key)]
+        self._most = turn.sampling[self._limits[0]] if self._limits else None
         self._ends: list[End] = []
         self._iterations: list[Iteration] = []
         self._text = self._reasoning = ""  # of the runs that have ended
@@ -36,31 +37,22 @@ class Joined:
 
     @property
     def usage(self) -> Usage:
-        """Agents take the prompt's count for their context's size, so it is the last run's, and no sum.
-
-        All that any run prefilled counts as not cached.
-        """
-        runs = [end.usage for end in self._ends]
-        prompt = runs[-1].prompt
-        computed = min(sum(run.prompt - run.cached for run in runs), prompt)
-        written = min(sum(run.written for run in runs), computed)
-        return Usage(
-            prompt,
-            prompt - computed,
-            written,
-            sum(run.output for run in runs),
-            sum(run.reasoning for run in runs),
-        )
+        return overall([end.usage for end in self._ends])
 
     def limited(self, turn: Turn) -> Turn:
         """The runs share the client's limit on output."""
         if not (self._ends and self._most):
             return turn
-        left = dict.fromkeys(_LIMITS, self._most - self.usage.output)
+        left = dict.fromkeys(self._limits, self._most - self.usage.output)
         return replace(turn, sampling={**turn.sampling, **left, "min_tokens": 0})
 
-    def add_summary(self, usage: Usage) -> None:
-        self._iterations.append(Iteration("summary", usage))
+    @property
+    def conversation(self) -> str:
+        report = self._ends[-1].report
+        return report.conversation if report else ""
+
+    def add_aside(self, iteration: Iteration) -> None:
+        self._iterations.append(iteration)
 
     def pause(self, conversation: str) -> None:
         """Ends with no run of the reply itself."""

@@ -1,5 +1,6 @@
 """A reply as it is made, whichever protocol it leaves in: `Start`, any `Delta`s, then `End`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -17,6 +18,18 @@ class Usage:
     reasoning: int = 0  # part of `output`
 
 
+def overall(runs: Sequence[Usage]) -> Usage:
+    """Agents take the prompt's count for their context's size, so it is the last run's, and no sum.
+
+    All that any run prefilled counts as not cached.
+    """
+    prompt = runs[-1].prompt if runs else 0
+    computed = min(sum(run.prompt - run.cached for run in runs), prompt)
+    written = min(sum(run.written for run in runs), computed)
+    output, reasoning = sum(run.output for run in runs), sum(run.reasoning for run in runs)
+    return Usage(prompt, prompt - computed, written, output, reasoning)
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """The prompt against that of a reply which the client named."""
@@ -30,7 +43,7 @@ class Diagnosis:
 class Iteration:
     """One run of the model, in a request that took several."""
 
-    kind: Literal["summary", "message"]
+    kind: Literal["summary", "message", "fork"]
     usage: Usage
 
 

@@ -13,18 +13,21 @@ from typing import Any, TypeVar
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS
 from warmline.server import metrics
+from warmline.server.backend import Order
 from warmline.server.config import Config
 from warmline.server.context.health import Health, assess
 from warmline.server.context.sizes import Sizes
-from warmline.server.engine.generation import Engine, Job, Tap
+from warmline.server.engine.generation import Engine, Job
+from warmline.server.engine.tap import Brake, Tap
 from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
 from warmline.server.masking.validation import violation
 from warmline.server.planner import roles
+from warmline.server.planner.briefing import inlined
 from warmline.server.planner.planner import Outcome, Plan, Planner
 from warmline.server.reply import Diagnosis, End, Event, Report, Start
-from warmline.server.turn import Change, Json, Refusal, Turn
+from warmline.server.turn import Change, Json, Message, Refusal, Role, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -61,28 +64,60 @@ class Runner:
         self.longest = engine.limits.context - 1
         self.can_call = engine.parses_calls and planner is not None and planner.traits.tools != "not shown"
 
-    async def start(
-        self, turn: Turn, mask: Mask, reply_id: str, request: Any, window: int, uncut: Plan | None = None
-    ) -> AsyncGenerator[Event, None]:
-        """Raises `Refusal` before anything is sent, wherever that can be known."""
+    async def start(self, order: Order) -> AsyncGenerator[Event, None]:
+        turn, mask = order.turn, order.mask
         plan, changes = await self._plan(turn, mask)
-        plan = plan.in_place_of(uncut) if plan and uncut else plan
+        plan = plan.in_place_of(order.uncut) if plan and order.uncut else plan
         grammar = await self._compile(turn, mask, plan)
         job = Job(
-            turn=turn if plan or not self._planner else self._as_stock(turn, self._planner),
+            turn=turn if plan else self._as_stock(turn),
             mask=mask,
             tokens=plan.tokens.tolist() if plan else None,
             hints=_hints(turn, plan, grammar, self._compiler, self._engine.think_tags or ()),
             reader=self._reader(mask, grammar),
+            brake=Brake(order.inbox, partial(self._is_safe, mask)) if order.inbox else None,
         )
+        if order.inbox:
+            order.inbox.answer_to(job.hints.conversation)
         diagnosis = await on(self._planning, self._diagnose, turn, plan) if turn.compare_with else None
-        health = self._planning.submit(self._assess, plan, window)  # while the engine works
-        events, tap = await self._engine.start(job, request)
-        return self._finish(events, tap, _Prepared(job, plan, grammar, diagnosis, changes, health), reply_id)
+        health = self._planning.submit(
+            self._assess, plan, order.window or self.longest
+        )  # while the engine works
+        events, tap = await self._engine.start(job, order.caller.request)
+        prepared = _Prepared(job, plan, grammar, diagnosis, changes, health)
+        return self._finish(events, tap, prepared, order.caller.reply_id)
+
+    def interjecting_role(self, turn: Turn) -> Role:
+        """At a user's message some templates drop the reasoning before it, and so lose the cache."""
+        traits = self._planner and self._planner.traits
+        drops = traits and traits.reasoning == "dropped at a new user message"
+        is_kept = not drops or (traits and traits.reasoning_switch and turn.prefix == "stable")
+        return "user" if is_kept or not any(message.reasoning for message in turn.messages) else "system"
+
+    def _is_safe(self, mask: Mask, tokens: Sequence[int]) -> bool:
+        """Not before any text, not inside a character, and not once a call may have begun."""
+        assert self._planner
+        text = self._planner.encoder.decode(tokens)
+        start, end = self._engine.think_tags or ("", "")
+        if not text.replace(start, "").replace(end, "").strip() or text.endswith("\ufffd"):
+            return False
+        text = text.rpartition(end)[2] if end else text
+        return not mask.tools or bool(self._compiler and self._compiler.format.opening(text) == len(text))
+
+    def _ended(self, plan: Plan, tokens: Sequence[int]) -> list[int]:
+        """An interrupted reply's tokens as those of a whole one. The last, its stop token, is never read."""
+        assert self._planner
+        encoder = self._planner.encoder
+        thinking = self._engine.thinking(plan.prompt.pieces[-1].text + encoder.decode(tokens))
+        return [*tokens, *(encoder.tokens(thinking.end) if thinking and thinking.begun else ()), 0]
 
     async def count(self, turn: Turn, mask: Mask) -> int:
         plan, _ = await self._plan(turn, mask, counting=True)
-        return len(plan.tokens) if plan else await self._engine.count(Job(turn, mask, None, Hints(), None))
+        return (
+            len(plan.tokens)
+            if plan
+            else await self._engine.count(Job(inlined(turn), mask, None, Hints(), None))
+        )
 
     def draft(self, turn: Turn, mask: Mask) -> Plan:
         """A plan of any length, from which nothing is learned. It blocks, so it is not for the event loop."""
@@ -96,18 +131,19 @@ class Runner:
         if self._planner and not reason:
             try:
                 plan = await on(self._planning, partial(self._planner.plan, counting=counting), turn, mask)
-                return plan, (*turn.changes, *plan.changes)
+                return plan, (*plan.lineage.turn.changes, *plan.changes)
             except Refusal:
                 raise
             except Exception:  # a fault of ours costs speed, not the answer
                 logger.exception("Planning failed; serving the plain rendering")
                 metrics.PLANNER_FAULTS.inc()
                 reason = "planner"
-        return None, (*turn.changes, Change("served_plainly", reason))
+        return None, (*inlined(turn).changes, Change("served_plainly", reason))
 
-    @staticmethod
-    def _as_stock(turn: Turn, planner: Planner) -> Turn:
-        return replace(turn, messages=tuple(roles.as_stock(turn.messages, planner.traits)))
+    def _as_stock(self, turn: Turn) -> Turn:
+        if self._planner is None:
+            return turn
+        return replace(turn, messages=tuple(roles.as_stock(inlined(turn).messages, self._planner.traits)))
 
     async def _compile(self, turn: Turn, mask: Mask, plan: Plan | None) -> ReplyGrammar | None:
         """None if nothing needs masking, or vLLM's own grammars are all that is asked for."""
@@ -132,6 +168,7 @@ class Runner:
             answer=answer,
             prefill=turn.messages[-1].text if turn.prefill else "",
             finite=finite,
+            checked_later=turn.aside,
         )
         return await on(self._compiling, compile_mask, mask)
 
@@ -153,7 +190,8 @@ class Runner:
     def _assess(self, plan: Plan | None, window: int) -> Health | None:
         if plan is None or self.sizes is None:
             return None
-        messages = (*plan.view.told.system, *plan.lineage.history)
+        briefed = [Message("system", (text,)) for text in plan.view.briefed.sections.values()]
+        messages = (*plan.view.told.system, *briefed, *plan.lineage.history)
         return assess(messages, plan.view.known.values(), len(plan.tokens), window, self.sizes)
 
     async def _finish(
@@ -179,6 +217,7 @@ class Runner:
                 for index, ending in enumerate(end.endings):
                     whole = ending.reason != "length" and not isinstance(ending.stop, str)
                     generated = [] if prepared.job.turn.prewarm else tap.generated[index]
+                    generated = self._ended(plan, generated) if tap.interrupted else generated
                     outcome = Outcome(reply_id, ending.message, generated, whole, end.usage.cached)
                     self._planner.record(plan, outcome, TURN_SECONDS if prepared.job.hints.may_return else 0)
                 health = prepared.health.result()
@@ -248,9 +287,15 @@ def _hints(
             finite=grammar.finite,
             covers_thinking=bool(think_tags),
         )
+    parent = plan.continues if plan else None
     if plan is None or turn.aside:
-        return replace(hints, may_return=hints.may_return and not turn.aside)
-    parent = plan.continues
+        hints = replace(hints, may_return=hints.may_return and not turn.aside)
+        if plan is None or parent is None:
+            return hints
+        # It is as warm as a next turn would be, but leaves the parent's lease alone.
+        return replace(
+            hints, conversation=plan.conversation, continues=hints.lease, history_tokens=parent.tokens
+        )
     return replace(
         hints,
         conversation=plan.conversation,

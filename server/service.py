@@ -1,174 +1,202 @@
-"""A request's whole way: mask, reduce, run the model, and run it again after each call to our own tools."""
+"""A request's whole way: route, mask, reduce, run the model, and run it again after a step or a steer."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from warmline.server import metrics
+from warmline.server.backend import Backend, Caller, Order, finish
 from warmline.server.config import Config, Options
 from warmline.server.context.budget import budget_for
-from warmline.server.context.sizes import MEDIA_TOKENS
-from warmline.server.context.store import Store, StoreError
-from warmline.server.context.window import Measured, Question, Window
+from warmline.server.context.database import StoreError
+from warmline.server.context.definitions import FORK
+from warmline.server.context.store import Store
+from warmline.server.context.tools import ServerTools
+from warmline.server.context.window import Question, Window
+from warmline.server.context.workspace.briefing import briefing
+from warmline.server.context.workspace.files import Workspaces
+from warmline.server.forks import Forks
 from warmline.server.joining import Joined
 from warmline.server.masking.policy import Mask, resolve
-from warmline.server.planner.planner import Plan
-from warmline.server.reply import Compacted, End, Event, Pending, Start, Usage
+from warmline.server.parents import Parent, Parents
+from warmline.server.reply import Compacted, End, Event, Iteration, Pending, Start, Usage
+from warmline.server.routing import Router
 from warmline.server.runner import Runner, on
-from warmline.server.turn import Change, Message, Refusal, TooLong, Turn
+from warmline.server.scale import Scale
+from warmline.server.steering import Inbox, Inboxes
+from warmline.server.turn import Change, Message, Refusal, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What the runs of one request share."""
+
+    turn: Turn
+    window: Window
+    scale: Scale
+    backend: Backend
+    reply: Joined
+    caller: Caller
+
 
 class Service:
-    def __init__(self, runner: Runner, config: Config, store: Store) -> None:
-        self._runner, self._config, self._store = runner, config, store
-        self._reducing = ThreadPoolExecutor(1)
+    def __init__(self, runner: Runner, config: Config, store: Store, workspaces: Workspaces) -> None:
+        self._runner, self._config, self.store, self.workspaces = runner, config, store, workspaces
+        self._storing = ThreadPoolExecutor(1)
+        self._router = Router(config, runner, store)
+        self._in_store: dict[str, bool] = {}  # by tenant; the plain requests of the others skip the store
+        self.inboxes = Inboxes()
+        self.parents = Parents(config.planner.parents_mb << 20)
+        self.forks = Forks(self._router, self._storing)
 
-    async def serve(
-        self, turn: Turn, options: Options, reply_id: str, request: Any
-    ) -> AsyncGenerator[Event, None]:
+    async def serve(self, turn: Turn, options: Options, caller: Caller) -> AsyncGenerator[Event, None]:
         """Raises `Refusal` before anything is sent, wherever that can be known."""
-        turn, mask = self._settle(turn, options)
-        scale = _Scale(self._runner)
+        turn, mask = await self._settle(turn, options)
+        backend, scale = self._router.backend(turn), Scale(self._runner)
         if (window := await self._open(turn, mask, options, scale)) is None:
-            return await self._runner.start(turn, mask, reply_id, request, self._runner.longest)
-        events = self._steps(turn, window, scale, reply_id, request)
+            return await backend.start(Order(turn, mask, caller))
+        events = self._runs(_Work(turn, window, scale, backend, Joined(turn, window.is_ours), caller))
         await anext(events)  # as far as the first `Pending`
         return events
 
-    async def _steps(
-        self, turn: Turn, window: Window, scale: "_Scale", reply_id: str, request: Any
-    ) -> AsyncGenerator[Event, None]:
-        reply, goes_on = Joined(turn, window.is_ours), True
-        while goes_on:
-            while question := await on(self._reducing, window.fit):
-                yield Pending()  # a summary is slow, and a stream needs its heartbeats
-                answer = await self._ask(question, reply, reply_id, request)
-                await on(self._reducing, window.summarise, question, answer)
-            handed = [Compacted(window.handed_over)] * (window.budget.hands_over and reply.has_only_summaries)
-            if handed and turn.edits.summarising and turn.edits.summarising.pause:
-                reply.pause(scale.conversation or turn.conversation)
-                yield Start(reply.usage)
-                yield handed[0]
-                break
+    async def _runs(self, work: _Work) -> AsyncGenerator[Event, None]:
+        turn, window, reply, goes_on = work.turn, work.window, work.reply, True
+        with self.inboxes.open(turn, work.caller.reply_id) as inbox:
+            while goes_on:
+                while question := await self._in(window, window.fit):
+                    yield Pending()  # a summary is slow, and a stream needs its heartbeats
+                    await self.blocking(window.summarise, question, await self._ask(work, question))
+                hands_over = window.budget.hands_over and reply.has_only_summaries
+                handed = [Compacted(window.handed_over)] * hands_over
+                if handed and turn.edits.summarising and turn.edits.summarising.pause:
+                    inbox.close()
+                    reply.pause(work.scale.conversation or turn.conversation)
+                    yield Start(reply.usage)
+                    yield handed[0]
+                    break
 
-            shown, mask = await on(self._reducing, window.shown)
-            uncut = scale.restart()
-            events = await self._runner.start(
-                reply.limited(shown),
-                mask,
-                reply_id,
-                request,
-                window.budget.window,
-                uncut if window.was_cut else None,
-            )
-            async with aclosing(events):
-                yield Pending()
-                async for event in events:
-                    for sent in reply.add(event, handed):
-                        yield sent
-            goes_on = await on(self._reducing, window.step, reply.last) and reply.may_go_on
+                shown, mask = await self._in(window, window.shown)
+                uncut = work.scale.restart()
+                uncut = uncut if window.was_cut else None
+                order = Order(reply.limited(shown), mask, work.caller, window.budget.window, uncut, inbox)
+                async with aclosing(await work.backend.start(order)) as events:
+                    yield Pending()
+                    async for event in events:
+                        for sent in reply.add(event, handed):
+                            yield sent
+                goes_on = await self._step(
+                    work, Parent(reply.conversation, shown, reply.last, window.tools), inbox
+                )
         end = reply.end()
-        yield await on(self._reducing, _closed, window, end)
+        if self._router.has_aliases:
+            await self.blocking(self._router.remember, turn, end.endings[0].message)
+        yield await self._in(window, _closed, window, end)
+
+    async def _step(self, work: _Work, parent: Parent, inbox: Inbox) -> bool:
+        """Runs the calls that are ours and takes in what was steered. True if the model is to run again."""
+        window, reply, forked = work.window, work.reply, []
+        self.parents.add(parent)
+        for call in reply.last.calls:
+            if call.name == FORK.name and window.is_ours(call.name):
+                result, runs = await self.forks.answer(parent, call, work.caller)
+                forked.append(result)
+                for usage in runs:
+                    reply.add_aside(Iteration("fork", usage))
+        stepped = await self._in(window, window.step, reply.last, forked)
+        is_ours = all(window.is_ours(call.name) for call in reply.last.calls)
+        goes_on = reply.may_go_on and is_ours and (stepped or bool(inbox.waiting))
+        if not goes_on:
+            inbox.close()
+        if messages := inbox.take():
+            role = work.backend.interjecting_role(replace(work.turn, messages=window.messages))
+            self._in_store[work.turn.tenant] = True
+            await self.blocking(window.steer, messages, role, not goes_on)
+        return goes_on
 
     async def count(self, turn: Turn, options: Options) -> tuple[int, int]:
         """The prompt's tokens, with the cuts that are made or due and without. No summary is written."""
-        turn, mask = self._settle(turn, options)
+        turn, mask = await self._settle(turn, options)
         whole = await self._runner.count(turn, mask)
-        if (window := await self._open(turn, mask, options, _Scale(self._runner), counting=True)) is None:
+        if (window := await self._open(turn, mask, options, Scale(self._runner), counting=True)) is None:
             return whole, whole
-        await on(self._reducing, window.fit)
-        return await self._runner.count(*await on(self._reducing, window.shown)), whole
+        await self._in(window, window.fit)
+        shown = await self._in(window, window.shown)
+        return whole if shown == (turn, mask) else await self._runner.count(*shown), whole
 
-    async def stored(self, tenant: str, reference: str) -> str:
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        """On the thread of the store and the workspaces."""
         try:
-            text = await on(self._reducing, self._store.get, tenant, reference)
+            return await on(self._storing, function, *args)
         except StoreError as error:
-            raise Refusal(str(error), status=503) from None
-        if text is None:
-            raise Refusal(f"nothing is stored as {reference[:80]!r}. It may have expired.", status=404)
-        return text
+            raise Refusal(str(error), status=507) from None
 
-    def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
+    async def _in(self, window: Window, function: Callable[..., T], *args: Any) -> T:
+        """A plain request never waits behind another's cut."""
+        return function(*args) if window.is_plain else await self.blocking(function, *args)
+
+    async def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
         """The mask follows the client's whole history, so a cut doesn't move a state machine."""
         turn = replace(turn, prefix=options.prefix or self._config.prefix)
-        if self._runner.sizes is None and (options.context or turn.edits.clearing or turn.edits.summarising):
-            if turn.edits.summarising and turn.edits.summarising.now:
-                raise Refusal("this model has no Jinja chat template, so its context can't be summarised")
-            turn = replace(turn, changes=(*turn.changes, Change("context_not_reduced", "model")))
+        if self._router.has_aliases:
+            turn = await self.blocking(self._router.settled, turn)
+        if name := self._config.workspace if options.workspace is None else options.workspace:
+            turn = replace(
+                turn, briefing=await self.blocking(briefing, self.workspaces.get(turn.tenant, name))
+            )
+        if self._runner.sizes is None:
+            if name or options.fork_tool or (turn.edits.summarising and turn.edits.summarising.now):
+                raise Refusal(
+                    "this model has no Jinja chat template, which workspaces, forks and summaries need"
+                )
+            if options.context or turn.edits.clearing or turn.edits.summarising:
+                turn = replace(turn, changes=(*turn.changes, Change("context_not_reduced", "model")))
         return turn, resolve(turn, options.tools, self._config)
 
     async def _open(
-        self, turn: Turn, mask: Mask, options: Options, scale: "_Scale", counting: bool = False
+        self, turn: Turn, mask: Mask, options: Options, scale: Scale, counting: bool = False
     ) -> Window | None:
-        """None if nothing asks for a reduction."""
-        runner, sizes = self._runner, self._runner.sizes
-        budget = budget_for(options.context, self._config.context, turn.edits, runner.longest)
-        is_resumed = any(message.change for message in turn.history[:1])  # from a summary that we handed over
-        if (
-            sizes is None
-            or not turn.history
-            or not (budget.reduces or turn.edits.thinking_turns or is_resumed)
-        ):
+        """None if the request can only be passed on."""
+        if self._runner.sizes is None or not turn.history:
             return None
-        return await on(
-            self._reducing,
-            lambda: Window(
-                turn,
-                mask,
-                budget,
-                self._store,
-                sizes,
-                scale.measure,
-                can_call=runner.can_call,
-                counting=counting,
-            ),
+        backend, config, name = self._router.backend(turn), self._config, turn.briefing.workspace
+        budget = budget_for(options.context, config.context, turn.edits, backend.longest)
+        tools = ServerTools(
+            self.store,
+            turn.tenant,
+            self._runner.sizes,
+            limit=min(budget.settings.read_tokens, budget.window // 10),
+            max_steps=budget.settings.max_steps,
+            workspace=self.workspaces.get(turn.tenant, name) if name else None,
+            forks=config.fork_tool if options.fork_tool is None else options.fork_tool,
+            can_call=backend.can_call,
         )
+        window = Window(turn, mask, budget, tools, scale.measure, counting)
+        if turn.tenant not in self._in_store:
+            self._in_store.setdefault(turn.tenant, await on(self._storing, self.store.may_hold, turn.tenant))
+        if not window.is_plain or (self._in_store[turn.tenant] and len(turn.history) > 1):
+            await self.blocking(window.recall)
+        return window
 
-    async def _ask(self, question: Question, reply: Joined, reply_id: str, request: Any) -> str:
-        runner, usage, message = self._runner, Usage(), Message("assistant")
+    async def _ask(self, work: _Work, question: Question) -> str:
+        usage, message = Usage(), Message("assistant")
         try:
-            events = await runner.start(question.turn, question.mask, reply_id, request, runner.longest)
-            async with aclosing(events):
-                (end,) = [event async for event in events if isinstance(event, End)]
+            end = await finish(
+                self._router.for_summaries(work.turn), Order(question.turn, question.mask, work.caller)
+            )
             usage, message = end.usage, end.endings[0].message
         except Refusal as refusal:
-            if refusal.status != 400:  # the request itself would fare no better
+            if refusal.status in (404, 503):  # the request itself would fare no better
                 raise
-            logger.warning("The engine refused to write a summary: %s", refusal)
-        reply.add_summary(usage)
+            logger.warning("No summary was written: %s", refusal)
+        work.reply.add_aside(Iteration("summary", usage))
         return message.text or message.reasoning
-
-
-class _Scale:
-    """Measures one request's windows by planning them. The first plan is that of the uncut window."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._first: Plan | None = None
-
-    @property
-    def conversation(self) -> str:
-        return self._first.conversation if self._first else ""
-
-    def measure(self, turn: Turn, mask: Mask) -> Measured:
-        images = sum("text" not in part for message in turn.messages for part in message.media)
-        if images:
-            turn = replace(turn, messages=tuple(replace(message, media=()) for message in turn.messages))
-        try:
-            plan = self._runner.draft(turn, mask)
-        except TooLong as error:
-            return Measured(error.tokens)
-        self._first = self._first or plan
-        return Measured(len(plan.tokens) + MEDIA_TOKENS * images, plan.loses_history)
-
-    def restart(self) -> Plan | None:
-        first, self._first = self._first, None
-        return first
 
 
 def _closed(window: Window, end: End) -> End:
@@ -176,6 +204,6 @@ def _closed(window: Window, end: End) -> End:
     for problem in window.problems:
         metrics.REDUCTION_FAULTS.labels(problem.kind).inc()
     report = end.report and replace(
-        end.report, changes=tuple(dict.fromkeys([*end.report.changes, *window.problems]))
+        end.report, changes=tuple(dict.fromkeys([*end.report.changes, *window.notices, *window.problems]))
     )
     return replace(end, report=report, tally=window.tally())

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, Literal
@@ -172,6 +172,20 @@ class Edits:
 
 
 @dataclass(frozen=True)
+class Briefing:
+    """What a workspace adds to the head."""
+
+    workspace: str = ""
+    sections: Mapping[str, str] = field(default_factory=dict)  # by title
+    recited: str = ""  # the title of the one that is said again
+    every: int = 0  # steps
+
+    @cached_property
+    def text(self) -> str:
+        return "\n\n".join(f"{title}:\n{text}" for title, text in self.sections.items())
+
+
+@dataclass(frozen=True)
 class Turn:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
@@ -189,6 +203,7 @@ class Turn:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Chat fields that go to vLLM as they are
     changes: tuple[Change, ...] = ()  # made before planning
     edits: Edits = Edits()
+    briefing: Briefing = Briefing()
     aside: bool = False  # a question of the server's own, which nothing will continue
 
     @cached_property
@@ -198,6 +213,11 @@ class Turn:
     @cached_property
     def history(self) -> tuple[Message, ...]:
         return self.messages[len(self.head) :]
+
+    def as_aside(self, sampling: Json) -> "Turn":
+        """The same prompt, for a question of the server's own."""
+        turn = replace(self, choice=Choice("none"), breakpoints=(), compare_with=None, changes=(), aside=True)
+        return replace(turn, prefill=False, prewarm=False, stream=False, sampling=sampling)
 
 
 def leading_instructions(messages: Iterable[Message]) -> tuple[Message, ...]:

@@ -129,7 +129,9 @@ class Messages:
         totals: Json = {"usage": _usage(end.usage)}
         if end.report and end.report.iterations:
             totals["usage"]["iterations"] = [
-                {"type": _ITERATIONS[one.kind]} | _usage(one.usage) for one in end.report.iterations
+                {"type": _ITERATIONS[one.kind]} | _usage(one.usage)
+                for one in end.report.iterations
+                if one.kind in _ITERATIONS
             ]
         if self._is_managed:
             totals["context_management"] = messages_edits.applied(self.turn.edits, end.tally)

@@ -32,9 +32,10 @@ _SPLICE = TypeAdapter(Splice)
 class Journal:
     """Of one request."""
 
-    def __init__(self, store: Store, turn: Turn) -> None:
+    def __init__(self, store: Store, turn: Turn, cuts: bool) -> None:
+        """A request that allows no `cuts` finds only windows that have none."""
         self._store, self._turn = store, turn
-        self._chain = _Chain(turn)
+        self._chain = _Chain(turn, cuts)
         self._labels = [self._chain.add(message) for message in turn.history]
         self.reference, self._window = "", tuple[Message, ...]()
 
@@ -69,8 +70,11 @@ class _Chain:
     They ignore what clients change in a reply: its reasoning, its spacing, and how it is split.
     """
 
-    def __init__(self, turn: Turn) -> None:
-        self._state = xxhash.xxh3_128(digest(turn.tenant, turn.model, str(turn.sampling.get("cache_salt"))))
+    def __init__(self, turn: Turn, cuts: bool) -> None:
+        scope = [turn.tenant, turn.model, str(turn.sampling.get("cache_salt"))]
+        if turn.briefing.workspace or not cuts:
+            scope += [turn.briefing.workspace, str(cuts)]
+        self._state = xxhash.xxh3_128(digest(*scope))
         self._role = ""
         # The model wrote summaries and steps under these instructions. They go to no one with other
         # instructions, unless an id proves that it is the same conversation.

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warmline.server.context.tools import TOOLS
 from warmline.server.masking.policy import Mask
-from warmline.server.turn import Breakpoint, Change, Message, Turn
+from warmline.server.turn import Breakpoint, Change, Message, Tool, Turn
 
 _FORMS = ("response_format", "structured_outputs", "use_beam_search")
 
@@ -30,18 +29,26 @@ def with_window(turn: Turn, window: Sequence[Message]) -> Turn:
     )
 
 
-def with_tools(turn: Turn, mask: Mask, is_callable: bool) -> tuple[Turn, Mask]:
-    """They stay in the head when they can't be called, so that the cache holds."""
-    if is_callable and _has_room_for_a_step(turn, mask):
-        mask = replace(mask, mode="auto" if mask.mode == "none" else mask.mode, tools=(*mask.tools, *TOOLS))
+def with_tools(turn: Turn, mask: Mask, tools: Sequence[Tool], usable: Sequence[Tool]) -> tuple[Turn, Mask]:
+    """All stay in the head when only some are `usable`, so that the cache holds."""
+    if not tools:
+        return turn, mask
+    if usable and _has_room_for_a_step(turn, mask):
+        mask = replace(mask, mode="auto" if mask.mode == "none" else mask.mode, tools=(*mask.tools, *usable))
     added = Change("server_tools_added", "tools")
-    return replace(turn, tools=(*turn.tools, *TOOLS), changes=(*turn.changes, added)), mask
+    return replace(turn, tools=(*turn.tools, *tools), changes=(*turn.changes, added)), mask
+
+
+def is_free(turn: Turn) -> bool:
+    """Whether the reply is a single one that the model begins, so that it can take several runs."""
+    return not (turn.prefill or turn.prewarm) and (turn.sampling.get("n") or 1) == 1
+
+
+def has_form(turn: Turn) -> bool:
+    return any(turn.sampling.get(key) not in (None, False, {"type": "text"}) for key in _FORMS)
 
 
 def _has_room_for_a_step(turn: Turn, mask: Mask) -> bool:
-    """A reply has none if it is begun, is one of several, or has its form prescribed."""
-    if turn.prefill or turn.prewarm or (turn.sampling.get("n") or 1) != 1 or mask.named:
+    if not is_free(turn) or mask.named:
         return False
-    if turn.tools:
-        return mask.mode != "none"
-    return turn.choice.mode != "none" and not any(map(turn.sampling.get, _FORMS))
+    return mask.mode != "none" if turn.tools else turn.choice.mode != "none" and not has_form(turn)

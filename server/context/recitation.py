@@ -8,7 +8,7 @@ from warmline.server.turn import Message
 
 _GOAL_CHARACTERS, _ITEM_CHARACTERS, _MOST_ITEMS = 500, 160, 12
 _WHOLE_REQUEST = 40  # characters; a shorter message, such as "go on", leans on the one before
-_BOX = re.compile(r"^[ \t]*(?:[-*+]|\d{1,4}[.)])[ \t]+\[([ xX~-])\][ \t]+(\S[^\r\n]*)", re.MULTILINE)
+_BOX = re.compile(r"^[ \t]*(?:[-*+]|\d{1,4}[.)])[ \t]+\[([ xX~-])\]\*?[ \t]+(\S[^\r\n]*)", re.MULTILINE)
 _TAG = re.compile(r"<([\w-]{1,40})>")
 _TITLES = ("content", "step", "title", "task", "text", "description")
 _CLOSED = {"completed", "complete", "done", "cancelled", "canceled", "skipped"}
@@ -40,10 +40,19 @@ def recited(history: Sequence[Message], start: int, every: int) -> Iterator[Mess
 def _recitation(goal: Sequence[str], items: Sequence[str]) -> str:
     lines = ["Keep working on the user's request:", clip("\n".join(goal), _GOAL_CHARACTERS)] if goal else []
     if items:
-        lines += ["Still open on your to-do list:"]
-        lines += [f"- {' '.join(item[:_ITEM_CHARACTERS].split())}" for item in items[:_MOST_ITEMS]]
-        lines += [f"- and {len(items) - _MOST_ITEMS} more"] * (len(items) > _MOST_ITEMS)
+        lines += ["Still open on your to-do list:", as_list(items)]
     return "\n".join(lines)
+
+
+def as_list(items: Sequence[str]) -> str:
+    lines = [f"- {' '.join(item[:_ITEM_CHARACTERS].split())}" for item in items[:_MOST_ITEMS]]
+    return "\n".join(lines + [f"- and {len(items) - _MOST_ITEMS} more"] * (len(items) > _MOST_ITEMS))
+
+
+def unticked(text: str) -> list[str] | None:
+    """The open items of a Markdown checklist. None if the text has none, open or not."""
+    boxes = _BOX.findall(text)
+    return [title for mark, title in boxes if mark in " ~"] if boxes else None
 
 
 def _own_words(message: Message) -> str:
@@ -58,8 +67,8 @@ def _open_items(reply: Message) -> list[str] | None:
     """None if the reply holds no list. To-do tools have many names, so a list is known by its shape."""
     values = [reply.text, *(value for call in reply.calls for value in call.arguments.values())]
     for value in reversed(values):
-        if isinstance(value, str) and (boxes := _BOX.findall(value)):
-            return [title for mark, title in boxes if mark in " ~"]
+        if isinstance(value, str) and (items := unticked(value)) is not None:
+            return items
         if isinstance(value, list) and value and all(_title(item) and "status" in item for item in value):
             return [_title(item) for item in value if str(item["status"]).lower() not in _CLOSED]
     emptied = any(call.arguments.get(key) == [] for call in reply.calls for key in ("todos", "plan"))

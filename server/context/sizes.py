@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from warmline.server.turn import Message, Tool
 
 MEDIA_TOKENS = 1500  # a guess: only vLLM can count an image
+CHARACTERS_A_TOKEN = 8  # more than most text has, so that little is tokenised in vain
 _FRAME, _CALL_FRAME = 6, 16  # about what a template puts around a message, and around a call
 _READ = 400_000  # characters; the rest of a longer text is taken to be like them
 _CACHE_BYTES = 32 << 20
@@ -36,6 +37,13 @@ class Sizes:
 
     def text(self, text: str) -> int:
         return self._count(text[:_READ]) * max(len(text), _READ) // _READ
+
+    def within(self, text: str, limit: int) -> str:
+        """As much of its beginning as `limit` tokens hold, or a little less."""
+        text = text[: CHARACTERS_A_TOKEN * max(limit, 0)]
+        while text and (tokens := self.text(text)) > limit:
+            text = text[: len(text) * limit // (tokens + 8)]
+        return text
 
     def total(self, messages: Iterable[Message]) -> int:
         return sum(map(self.tokens, messages))

@@ -5,19 +5,19 @@ import json
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from warmline.server.config import StoreSettings
+from warmline.server.context.database import Database, StoreError
 
 FORMAT = 1
 REFERENCE = re.compile(r"stored:[0-9a-f]{16}")
 
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
+_SCHEMA = """
 CREATE TABLE IF NOT EXISTS texts (
     id INTEGER PRIMARY KEY, tenant TEXT NOT NULL, reference TEXT NOT NULL, source TEXT NOT NULL,
     size INTEGER NOT NULL, expires REAL NOT NULL, UNIQUE (tenant, reference));
@@ -36,8 +36,6 @@ CREATE TRIGGER IF NOT EXISTS charge AFTER INSERT ON texts BEGIN
     INSERT INTO quotas VALUES (new.tenant, new.size) ON CONFLICT DO UPDATE SET used = used + new.size; END;
 CREATE TRIGGER IF NOT EXISTS refund AFTER DELETE ON texts BEGIN
     UPDATE quotas SET used = used - old.size WHERE tenant = old.tenant; END;
-PRAGMA user_version = {FORMAT};
-COMMIT;
 """
 _REACHED = """
 WITH RECURSIVE reached(id) AS (
@@ -47,10 +45,6 @@ WITH RECURSIVE reached(id) AS (
     CROSS JOIN texts ON texts.tenant = :tenant AND texts.reference = mentions.reference)
 """
 _LABELS_AT_ONCE = 256
-
-
-class StoreError(Exception):
-    """The store can't be read or written. The text names the cause, and no path."""
 
 
 @dataclass(frozen=True)
@@ -76,20 +70,24 @@ class Store:
     """Makes no file until it is used. For one thread at a time."""
 
     def __init__(self, path: Path, settings: StoreSettings, clock: Callable[[], float] = time.time) -> None:
-        self._path, self._settings, self._clock = path, settings, clock
-        self._connection: sqlite3.Connection | None = None
+        self._settings, self._clock = settings, clock
+        self._database = Database(path, "the store", _SCHEMA, FORMAT)
+        self._transaction, self.close = self._database.transaction, self._database.close
 
     def check(self) -> None:
         """Raises StoreError if a file is there that this version can't use."""
-        if self._path.exists():
+        if self._database.path.exists():
             with self._transaction():
                 pass
             self.close()
 
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+    def may_hold(self, tenant: str) -> bool:
+        """False only if the tenant is known to have no text."""
+        if not self._database.path.exists():
+            return False
+        with suppress(StoreError), self._transaction() as db:
+            return bool(_used(db, tenant))
+        return True
 
     def put(self, tenant: str, texts: Sequence[Text]) -> None:
         """All are on the disk when it returns, and none if it raises."""
@@ -98,8 +96,7 @@ class Store:
             for text in texts:
                 self._insert(db, tenant, text)
             self._renew(db, tenant, [text.reference for text in texts])
-            used = db.execute("SELECT total(used) FROM quotas WHERE tenant = ?", [tenant]).fetchone()[0]
-            if used > self._settings.quota_mb * (1 << 20):
+            if _used(db, tenant) > self._settings.quota_mb * (1 << 20):
                 raise StoreError(f"the store's quota of {self._settings.quota_mb:g} MB is used up")
 
     def renew(self, tenant: str, references: Iterable[str]) -> None:
@@ -115,7 +112,7 @@ class Store:
 
     def last_labelled(self, tenant: str, labels: Sequence[bytes]) -> tuple[int, str]:
         """The place of the last label that a text has, from 1, and its reference; else 0 and none."""
-        for end in range(len(labels), 0, -_LABELS_AT_ONCE):
+        for end in range(len(labels) if self._database.path.exists() else 0, 0, -_LABELS_AT_ONCE):
             batch = labels[max(end - _LABELS_AT_ONCE, 0) : end]
             query = (
                 "SELECT label, reference FROM labels CROSS JOIN texts USING (id) "
@@ -160,29 +157,6 @@ class Store:
             {"tenant": tenant, "roots": json.dumps(list(references)), "expires": expires},
         )
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            self._connection = self._connection or self._connect()
-            with self._connection:
-                yield self._connection
-        except sqlite3.Error as error:
-            raise StoreError(f"the store failed: {error}") from error
-        except OSError as error:
-            raise StoreError(f"the store can't be opened: {error.strerror}") from error
 
-    def _connect(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.touch(0o600)  # SQLite gives its other files the same mode
-        db = sqlite3.connect(self._path, check_same_thread=False)
-        try:
-            version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version not in (0, FORMAT):
-                raise StoreError(f"the store has format {version}, and this version reads format {FORMAT}")
-            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")
-            if version == 0:
-                db.executescript(_SCHEMA)
-        except Exception:
-            db.close()
-            raise
-        return db
+def _used(db: sqlite3.Connection, tenant: str) -> float:
+    return float(db.execute("SELECT total(used) FROM quotas WHERE tenant = ?", [tenant]).fetchone()[0])

@@ -13,8 +13,9 @@ from warmline.server.context import variation
 from warmline.server.context.compaction import Cut, uses
 from warmline.server.context.sizes import Sizes, clip
 from warmline.server.context.store import Text
+from warmline.server.context.workspace import mentions
 from warmline.server.planner.notes import defines_tools
-from warmline.server.turn import Choice, Json, Message, Turn
+from warmline.server.turn import Json, Message, Turn
 
 SECTIONS = {
     "request_and_intent": "Request and intent",
@@ -27,6 +28,7 @@ SECTIONS = {
     "current_step": "Current step",
 }
 _OPENING = "<summary>"
+_OURS = (_OPENING, mentions.OPENING)  # begin the parts that we put in a user's message
 # Shares of the length at which a summary is due.
 _SUMMARY_SHARE, _TAIL_SHARE, _WORDS_SHARE, _ERRORS_SHARE, _RULES_SHARE = 0.06, 0.2, 0.1, 0.05, 0.05
 _THOUGHT_TOKENS = 256  # that a model may think before it writes
@@ -82,8 +84,7 @@ class Summariser:
             "thinking_token_budget": _THOUGHT_TOKENS,
             "temperature": 0,
         }
-        turn = replace(turn, choice=Choice("none"), breakpoints=(), compare_with=None, aside=True)
-        return replace(turn, prefill=False, prewarm=False, stream=False, sampling=sampling)
+        return turn.as_aside(sampling)
 
     def _schema(self, messages: Sequence[Message]) -> Json:
         """The grammar ends each section in time. A token is fewer characters in some languages."""
@@ -117,7 +118,7 @@ class Summariser:
     def _words(self, gone: Sequence[Message]) -> list[str]:
         """The user's own. Long ones are clipped first; then the first and the latest stay."""
         said = (part for message in gone if message.role == "user" for part in message.parts)
-        parts = [part for part in dict.fromkeys(said) if part.strip() and not part.startswith(_OPENING)]
+        parts = [part for part in dict.fromkeys(said) if part.strip() and not part.startswith(_OURS)]
         room = _WORDS_SHARE * self.scale * sum(map(len, parts)) / max(sum(map(self.sizes.text, parts)), 1)
         length = max(map(len, parts), default=0)
         while length > _SHORTEST_WORDS and sum(min(len(part), length) for part in parts) > room:

@@ -1,161 +1,121 @@
-"""The tools that the server runs itself: the model reads, greps and globs what left its window."""
+"""Which of its own tools the server offers in a request, and what a call to one gives."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
-import re2
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from warmline.server.config import describe
-from warmline.server.context.sizes import Sizes
+from warmline.server.context import definitions as defined
+from warmline.server.context.database import StoreError
+from warmline.server.context.shelf import Shelf
+from warmline.server.context.sizes import CHARACTERS_A_TOKEN, Sizes
 from warmline.server.context.store import REFERENCE, Listed, Store
-from warmline.server.turn import Call, Json, Message, Tool
+from warmline.server.context.workspace.files import Workspace
+from warmline.server.context.workspace.meanings import MEMORY
+from warmline.server.context.workspace.names import key_of
+from warmline.server.turn import Call, Message, Refusal, Tool
 
-_AROUND = 150  # bytes shown on each side of a match in a long line
-_CHARACTERS_A_TOKEN = 8  # more than most text has, so that little is tokenised in vain
-
-
-class _Read(BaseModel):
-    name: str
-    line: int = Field(default=1, ge=0)
-    lines: int | None = Field(default=None, ge=1)
-    column: int = Field(default=1, ge=0)
-
-
-class _Search(BaseModel):
-    pattern: str
-    name: str = "*"
-
-
-def _tool(name: str, description: str, /, **properties: Json) -> Tool:
-    schema = {"type": "object", "properties": properties, "required": [next(iter(properties))]}
-    return Tool(name, description, schema | {"additionalProperties": False})
-
-
-_TEXT: Json = {"type": "string", "maxLength": 500}
-_NUMBER: Json = {"type": "integer"}
-TOOLS = (
-    _tool(
-        "store_read",
-        "Read text that was moved out of this conversation. name is its stored:... reference or its path.",
-        name=_TEXT,
-        line=_NUMBER,
-        lines=_NUMBER,
-        column=_NUMBER,
-    ),
-    _tool(
-        "store_grep",
-        "Search all text that was moved out of this conversation for a word or a regular expression.",
-        pattern=_TEXT,
-        name=_TEXT,
-    ),
-    _tool("store_glob", "List the moved texts whose paths match a pattern such as *.py.", pattern=_TEXT),
-)
-NAMES = frozenset(tool.name for tool in TOOLS)
-
-
-class _Failure(Exception):
-    """Its text goes to the model."""
+_FILE = "workspace:"  # begins a file's reference, which tells it from an offloaded text of the same path
 
 
 @dataclass(frozen=True)
-class Shelf:
-    """What one conversation can reach: the texts that its window refers to."""
-
+class ServerTools:
     store: Store
     tenant: str
-    listed: Sequence[Listed]
     sizes: Sizes
     limit: int  # tokens in a result
+    max_steps: int
+    workspace: Workspace | None = None
+    forks: bool = False
+    can_call: bool = True  # else the model has no way to call a tool
 
-    def run(self, call: Call) -> Message:
+    def reading(self, stored: bool) -> tuple[Tool, ...]:
+        """Those that change nothing. `stored` says that there may be offloaded texts to read."""
+        tools = defined.FOR_WORKSPACE if self.workspace else defined.FOR_STORE if stored else ()
+        return tools if self.can_call else ()
+
+    def offered(self, stored: bool) -> tuple[Tool, ...]:
+        writing = defined.FOR_WRITING if self.workspace and self.workspace.settings.writable else ()
+        return (*self.reading(stored), *writing, *[defined.FORK] * self.forks) if self.can_call else ()
+
+    def run(self, call: Call, window: Sequence[Message]) -> Message:
+        """Any call but a fork. It blocks, and is for the store's thread."""
         try:
-            if call.name == "store_read":
-                text = self._read(_Read.model_validate(call.arguments))
-            elif call.name == "store_grep":
-                text = self._listing(self._grep(_Search.model_validate(call.arguments)))
-            else:
-                found = self._matching(_Search.model_validate(call.arguments).pattern)
-                text = self._listing(f"{one.source} ({one.size} bytes): {one.reference}" for one in found)
+            return result(call, self._answer(call, window))
         except ValidationError as error:
-            text = f"Error: {describe(error)}"
-        except _Failure as failure:
-            text = f"Error: {failure}"
-        return Message("tool", (text,), call_id=call.id, where="reply", change="server_step")
+            return result(call, f"Error: {describe(error)}")
+        except (Refusal, StoreError) as error:
+            return result(call, f"Error: {error}")
 
-    def _matching(self, name: str) -> list[Listed]:
-        """By reference or whole path; else as a pattern; else as part of a path."""
-        reference = REFERENCE.search(name if "stored:" in name else f"stored:{name}")
-        patterns = {name, name.replace("**/", ""), f"*/{name}"}
-        tests: list[Callable[[Listed], bool]] = [
-            lambda one: one.source == name or (reference is not None and one.reference == reference[0]),
-            lambda one: any(fnmatchcase(one.source, pattern) for pattern in patterns),
-            lambda one: name.lower() in one.source.lower(),
-        ]
-        return next(filter(None, (list(filter(test, self.listed)) for test in tests)), [])
+    def _answer(self, call: Call, window: Sequence[Message]) -> str:
+        match call.name, self.workspace:
+            case defined.READ.name, _:
+                read = defined.Read.model_validate(call.arguments)
+                return self._shelf(window).read(read.name, max(read.line, 1), read.lines, max(read.column, 1))
+            case defined.GREP.name, _:
+                grep = defined.Match.model_validate(call.arguments)
+                return self._listing(self._shelf(window).grep(grep.pattern, grep.name))
+            case defined.GLOB.name, _:
+                glob = defined.Match.model_validate(call.arguments)
+                return self._listing(self._shelf(window).glob(glob.pattern))
+            case defined.SEARCH.name, Workspace() as workspace:
+                search = defined.Search.model_validate(call.arguments)
+                hits = workspace.search(search.query, search.hits)
+                return self._listing(f"[{hit.path}, line {hit.line}]\n{hit.text}\n" for hit in hits)
+            case defined.WRITE.name, Workspace() as workspace if workspace.settings.writable:
+                return _write(workspace, defined.Write.model_validate(call.arguments))
+            case defined.REMEMBER.name, Workspace() as workspace if workspace.settings.writable:
+                return _remember(workspace, defined.Remember.model_validate(call.arguments).fact)
+        raise Refusal(f"{call.name} can't be called here.")
 
-    def _bodies(self, name: str) -> Iterator[tuple[Listed, str]]:
-        if not (found := self._matching(name)):
-            raise _Failure(
-                f"nothing is stored as {name!r}, or it has expired. store_glob lists what there is."
-            )
-        for one in found:
-            yield one, self.store.get(self.tenant, one.reference) or ""
+    def _shelf(self, window: Sequence[Message]) -> Shelf:
+        """The texts that the window leads to, and then the workspace's files."""
+        workspace, roots = self.workspace, references(window)
+        listed = self.store.reached(self.tenant, roots) if roots else []
+        files = workspace.files() if workspace else []
+        listed += [Listed(_FILE + file.path, file.path, file.size) for file in files]
 
-    def _read(self, asked: _Read) -> str:
-        """A heading of one line, then the stored text exactly."""
-        one, body = next(self._bodies(asked.name))
-        lines, first, column = body.split("\n"), max(asked.line, 1), max(asked.column, 1)
-        total = len(lines) - body.endswith("\n")
-        if first > total:
-            raise _Failure(f"{one.source} has only {total} lines.")
-        last = min(first + asked.lines - 1, total) if asked.lines else total
-        wanted = ("\n".join(lines[first - 1 : last]) + "\n" * (last < len(lines)))[column - 1 :]
-        text = self._within_limit(wanted)
-        if text == wanted:
-            return f"[{one.source}, lines {first}-{last} of {total}]\n{text}"
-        if "\n" in text:
-            text = text[: text.rindex("\n") + 1]
-            onward = f"line={first + text.count(chr(10))}"
-        else:
-            onward = f"line={first}, column={column + len(text)}"
-        return f"[{one.source}, from line {first} of {total}; read on with {onward}]\n{text}"
+        def body(one: Listed) -> str:
+            if workspace and one.reference.startswith(_FILE):
+                return workspace.text(one.source)
+            return self.store.get(self.tenant, one.reference) or ""
 
-    def _grep(self, asked: _Search) -> Iterator[str]:
-        """RE2 takes linear time whatever the model writes. What it can't compile is searched for as text."""
-        options = re2.Options()
-        options.case_sensitive, options.log_errors = False, False
-        try:
-            pattern = re2.compile(b"(?m)" + asked.pattern.encode(), options)
-        except re2.error:
-            pattern = re2.compile(re2.escape(asked.pattern.encode()), options)
-        # Small models put anything in `name`, and a search of everything serves them better than an error.
-        for one, body in self._bodies(asked.name if self._matching(asked.name) else "*"):
-            data, position, number = body.encode(), 0, 1
-            while position < len(data) and (match := pattern.search(data, position)):
-                at = match.start()
-                number += data.count(b"\n", position, at)
-                begin, end = data.rfind(b"\n", 0, at) + 1, data.find(b"\n", at) % (len(data) + 1)
-                start, stop = max(begin, at - _AROUND), min(end, at + 2 * _AROUND)
-                column = f":{len(data[begin:start].decode(errors='ignore')) + 1}" if start > begin else ""
-                name = one.reference if one.source == "transcript" else one.source
-                yield f"{name}:{number}{column}: {data[start:stop].decode(errors='ignore')}"
-                position, number = (end + 1, number + 1) if stop == end else (stop, number)
+        return Shelf(listed, body, self.sizes, self.limit)
 
     def _listing(self, lines: Iterable[str]) -> str:
         text = ""
         for line in lines:
             text += f"{line}\n"
-            if len(text) > _CHARACTERS_A_TOKEN * self.limit:
+            if len(text) > CHARACTERS_A_TOKEN * self.limit:
                 break
-        shown = self._within_limit(text)
+        shown = self.sizes.within(text, self.limit)
         if shown != text:
             return f"{shown}\n[There is more. Narrow the pattern.]"
         return text or "Nothing matches."
 
-    def _within_limit(self, text: str) -> str:
-        text = text[: _CHARACTERS_A_TOKEN * self.limit]
-        while (tokens := self.sizes.text(text)) > self.limit:
-            text = text[: len(text) * self.limit // (tokens + 8)]
-        return text
+
+def result(call: Call, text: str) -> Message:
+    return Message("tool", (text,), call_id=call.id, where="reply", change="server_step")
+
+
+def references(messages: Sequence[Message]) -> list[str]:
+    """Only in text that we wrote."""
+    own = (message for message in messages if message.change in ("result_offloaded", "history_summarised"))
+    return [reference for message in own for reference in REFERENCE.findall(message.text)]
+
+
+def _write(workspace: Workspace, asked: defined.Write) -> str:
+    path = asked.path.removeprefix(_FILE).removeprefix("./")
+    if key_of(path) == key_of(MEMORY) and not asked.append:
+        raise Refusal(f"{MEMORY} can only be added to. Call store_remember.")
+    file = workspace.write(path, asked.text, asked.append)
+    return f"Saved {file.path} ({file.size} bytes)."
+
+
+def _remember(workspace: Workspace, fact: str) -> str:
+    """A retried request adds nothing twice."""
+    line = f"- {' '.join(fact.split())}"
+    if line not in workspace.text(MEMORY).split("\n"):
+        workspace.write(MEMORY, f"{line}\n", append=True)
+    return f"Saved in {MEMORY}."

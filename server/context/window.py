@@ -5,20 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from warmline.server.context import offer, recitation, thinking, tools, variation
+from warmline.server.context import interjections, offer, recitation, thinking, variation
 from warmline.server.context.budget import Budget
 from warmline.server.context.compaction import Compactor, Cut
+from warmline.server.context.database import StoreError
 from warmline.server.context.journal import Journal
-from warmline.server.context.sizes import Sizes
-from warmline.server.context.store import REFERENCE, Store, StoreError
 from warmline.server.context.summary import Summariser, read_sections
-from warmline.server.masking.policy import Mask
+from warmline.server.context.tools import ServerTools, references
+from warmline.server.context.workspace.mentions import Mentions
+from warmline.server.masking.policy import NO_CALLS, Mask
 from warmline.server.reply import Cleared, Tally
-from warmline.server.turn import Change, Message, Refusal, TooLong, Turn
+from warmline.server.turn import Change, Message, Refusal, Role, TooLong, Turn
 
 logger = logging.getLogger("vllm.warmline")
-
-_NO_CALLS = Mask("none", (), 1, narrowed=False)
 
 
 @dataclass(frozen=True)
@@ -46,56 +45,74 @@ class Window:
         turn: Turn,
         mask: Mask,
         budget: Budget,
-        store: Store,
-        sizes: Sizes,
+        tools: ServerTools,
         measure: Callable[[Turn, Mask], Measured],
-        *,
-        can_call: bool = True,
         counting: bool = False,
     ) -> None:
         """When only `counting` tokens, nothing is stored or summarised."""
-        self._uses_store = budget.reduces or bool(_references(turn.history))
-        if self._uses_store and (taken := tools.NAMES.intersection(tool.name for tool in turn.tools)):
-            raise Refusal(
-                f"the tool name {min(taken)!r} is the server's own while it reduces context", "tools"
-            )
-        self._turn, self._mask, self.budget, self._store, self._sizes = turn, mask, budget, store, sizes
-        self._measure, self._can_call, self._counting = measure, can_call and self._uses_store, counting
-        self._compactor = Compactor(budget, sizes)
-        self._journal = Journal(store, turn)
-        self._steps, self.problems = 0, list[Change]()
+        self._cuts = budget.reduces or bool(references(turn.history))
+        self._ours = {tool.name for tool in tools.offered(self._cuts)}
+        if taken := self._ours.intersection(tool.name for tool in turn.tools):
+            raise Refusal(f"the tool name {min(taken)!r} is one of the server's own in this request", "tools")
+        self._turn, self._mask, self.budget, self.tools = turn, mask, budget, tools
+        self._store, self._sizes, self._measure, self._counting = tools.store, tools.sizes, measure, counting
+        self._compactor = Compactor(budget, tools.sizes)
+        self._steps, self.problems, self.notices = 0, list[Change](), list[Change]()
+        self._holds_reply = False  # a part of this request's own, which the client won't send back as it is
+        self._mentions_files = False
         self._summary_is_owed = bool(budget.summarising and budget.summarising.now)
         self.was_cut = False  # since the model last ran, and in a part that it had seen
         self.handed_over: tuple[Message, ...] = ()  # a history for the client to send from now on
-        self.messages = self._recalled()
+        self.messages = turn.history
 
-    def _recalled(self) -> tuple[Message, ...]:
+    @property
+    def is_plain(self) -> bool:
+        """It has nothing to store, look up or count, so no method but `recall` blocks."""
+        extras = self.tools.workspace, self._ours, self._turn.edits.thinking_turns
+        return not (self._cuts or self._holds_reply or any(extras))
+
+    @cached_property
+    def _journal(self) -> Journal:
+        return Journal(self._store, self._turn, self._cuts)
+
+    def recall(self) -> None:
+        """Replays what earlier requests cut and added, and prepares the messages that are new."""
         known, covered = tuple[Message, ...](), 0
-        if self._uses_store:
-            try:
-                known, covered = self._journal.load()
-                self._store.renew(
-                    self._turn.tenant, [self._journal.reference, *_references(self._turn.history)]
-                )
-            except StoreError as error:
-                logger.warning("Earlier cuts were not read or renewed: %s", error)
+        try:
+            known, covered = self._journal.load()
+            if roots := [*filter(None, [self._journal.reference]), *references(self._turn.history)]:
+                self._store.renew(self._turn.tenant, roots)
+        except StoreError as error:
+            logger.warning("Earlier cuts were not read or renewed: %s", error)
         settings, history = self.budget.settings, self._turn.history
         history = tuple(variation.varied(history)) if settings.vary else history
+        new = history[covered:]
         if settings.recite_every:
-            return (*known, *recitation.recited(history, covered, settings.recite_every))
-        return (*known, *history[covered:])
+            new = tuple(recitation.recited(history, covered, settings.recite_every))
+        self.messages = interjections.joined(known, self._with_files(new))
+
+    def _with_files(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if self.tools.workspace is None:
+            return messages
+        mentions = Mentions(self.tools.workspace, self._sizes, self.budget.window)
+        messages = mentions.expanded(messages)
+        self._mentions_files |= bool(mentions.seen)
+        self._turn = replace(self._turn, changes=(*self._turn.changes, *mentions.changes))
+        return messages
 
     def shown(self, messages: Sequence[Message] | None = None) -> tuple[Turn, Mask]:
         """What the planner gets."""
-        turn, mask = self._turn, self._mask
+        turn, tools = self._turn, self.tools
         messages = self.messages if messages is None else messages
-        is_stored = bool(_references(messages))
+        is_stored = bool(references(messages))
         # A request with no tools, as for a title, gets ours only once it has something to look up.
         is_agent = turn.tools or (is_stored and not any(message.calls for message in turn.history))
+        offered = tools.offered(self._cuts and bool(is_agent) and (is_stored or self.budget.offers_tools))
+        usable = [
+            tool for tool in tools.offered(is_stored) if tool in offered and self._steps < tools.max_steps
+        ]
         turn = offer.with_window(turn, thinking.cleared(messages, turn.edits.thinking_turns, self._sizes))
-        if self._can_call and is_agent and (is_stored or self.budget.offers_tools):
-            return offer.with_tools(turn, mask, is_stored and self._steps < self.budget.settings.max_steps)
-        return turn, mask
+        return offer.with_tools(turn, self._mask, offered, usable)
 
     def fit(self) -> Question | None:
         """Cuts what is due. If that takes a summary, pass the model's answer to `summarise` and ask again."""
@@ -156,9 +173,9 @@ class Window:
             if not (is_owed or summariser.is_worthwhile(messages, boundary)):
                 return None
             turn, _ = self.shown([*messages[:boundary], summariser.question(asked.instructions)])
-            if (tokens := self._measure(summariser.request(turn, 1), _NO_CALLS).tokens) <= longest:
+            if (tokens := self._measure(summariser.request(turn, 1), NO_CALLS).tokens) <= longest:
                 turn = summariser.request(turn, self.budget.longest - tokens)
-                return Question(turn, _NO_CALLS, summariser, cut, boundary)
+                return Question(turn, NO_CALLS, summariser, cut, boundary)
         if is_owed:
             raise TooLong(self._size(messages), longest)
         return None
@@ -172,31 +189,34 @@ class Window:
         try:
             self._adopt(replace(cut, texts=(*question.cut.texts, *cut.texts)))
             self._summary_is_owed = False
-            if self.budget.hands_over and not self._steps:
-                journal = Journal(
-                    self._store, replace(self._turn, messages=(*self._turn.head, *self.messages))
-                )
+            if self.budget.hands_over and not self._holds_reply:
+                handed = replace(self._turn, messages=(*self._turn.head, *self.messages))
+                journal = Journal(self._store, handed, cuts=True)
                 journal.save(self.messages, ())
                 self._journal, self.handed_over = journal, self.messages
         except StoreError as error:
             self._report(error)
 
-    def step(self, reply: Message) -> bool:
-        """Adds a reply and runs its calls to our tools. True if the model is to go on."""
+    def step(self, reply: Message, answered: Sequence[Message] = ()) -> bool:
+        """Adds a reply and runs its calls to our tools, unless `answered`. True if the model is to go on."""
         ours = [call for call in reply.calls if self.is_ours(call.name)]
         theirs = [call for call in reply.calls if not self.is_ours(call.name)]
         # Templates pair calls with results by their order, and the client's results come later.
         reply = replace(reply, calls=(*ours, *theirs), change="server_step" if ours else "", where="reply")
-        try:
-            listed = self._store.reached(self._turn.tenant, _references(self.messages)) if ours else []
-            limit = min(self.budget.settings.read_tokens, self.budget.window // 10)
-            shelf = tools.Shelf(self._store, self._turn.tenant, listed, self._sizes, limit)
-            results = [shelf.run(call) for call in ours]
-        except StoreError as error:
-            results = [Message("tool", (f"Error: {error}",), call_id=call.id) for call in ours]
+        known = {result.call_id: result for result in answered}
+        results = [known.get(call.id) or self.tools.run(call, self.messages) for call in ours]
         self.messages += (reply, *results)
         self._steps, self.was_cut = self._steps + bool(ours), False
-        return bool(ours) and not theirs and self._steps <= self.budget.settings.max_steps
+        self._holds_reply |= bool(ours)
+        return bool(ours) and not theirs and self._steps <= self.tools.max_steps
+
+    def steer(self, texts: Sequence[str], role: Role, deferred: bool) -> None:
+        """A `deferred` message came too late for this reply, and the model sees it in the next."""
+        (message,) = self._with_files([Message("user", ("\n\n".join(texts),), where="reply")])
+        change = Change(interjections.DEFERRED if deferred else "steered", "reply")
+        self.messages += (replace(message, role=role, change=change.kind),)
+        self._holds_reply = True
+        self.notices += [change] * deferred
 
     def tally(self) -> Tally:
         """What has been cleared from the window, in this request and before."""
@@ -205,12 +225,12 @@ class Window:
         return Tally(Cleared(len(stubs), sum(stub.saved for stub in stubs)), thinking.tally(shown))
 
     def is_ours(self, name: str) -> bool:
-        return self._can_call and name in tools.NAMES
+        return name in self._ours
 
     def close(self, sent: Message) -> None:
-        """Keeps our steps for the request that brings `sent` back."""
+        """Keeps what we added, with each file as it was, for the request that brings `sent` back."""
         try:
-            if self._steps:
+            if self._holds_reply or (self._mentions_files and offer.is_free(self._turn)):
                 self._journal.save(self.messages, (), sent)
         except StoreError as error:
             self._report(error)
@@ -218,7 +238,7 @@ class Window:
     def _adopt(self, cut: Cut) -> None:
         if not cut.texts:
             return
-        if self._steps:  # the window now holds part of a reply, and `close` saves it
+        if self._holds_reply:  # so `close` saves it
             self._store.put(self._turn.tenant, cut.texts)
         elif not self._counting:
             self._journal.save(cut.messages, cut.texts)
@@ -251,9 +271,3 @@ def _answered(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """The part that has been in a prompt before."""
     last = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=0)
     return messages[:last]
-
-
-def _references(messages: Sequence[Message]) -> list[str]:
-    """Only in text that we wrote."""
-    own = (message for message in messages if message.change in ("result_offloaded", "history_summarised"))
-    return [reference for message in own for reference in REFERENCE.findall(message.text)]

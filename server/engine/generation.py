@@ -2,8 +2,7 @@
 
 import copy
 import json
-from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,19 +12,18 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.parser import ParserManager
-from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
-from warmline.scheduler.hints import ACTION, Hints
-from warmline.scheduler.settings import Settings
+from warmline.scheduler.hints import Hints
 from warmline.server.config import describe
 from warmline.server.engine.assembly import Assembly
 from warmline.server.engine.ranks import Ranks
+from warmline.server.engine.tap import Brake, Tap
 from warmline.server.masking.compiler import Thinking
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
 from warmline.server.planner.planner import Limits
 from warmline.server.planner.template import chat_message
-from warmline.server.reply import Event, Usage
+from warmline.server.reply import Event
 from warmline.server.turn import Json, Refusal, Turn
 
 
@@ -36,44 +34,7 @@ class Job:
     tokens: list[int] | None  # None has vLLM render the turn
     hints: Hints
     reader: Callable[[], CallReader] | None  # None leaves calls to vLLM's parser and grammars
-
-
-class Tap:
-    """Stands in for the engine in one request: sends the hints in, and notes what comes out."""
-
-    def __init__(self, client: Any, hints: Hints, ranks: Ranks | None) -> None:
-        self._client, self._hints, self._ranks = client, hints, ranks
-        self.generated: defaultdict[int, list[int]] = defaultdict(list)
-        self.usage = Usage()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)
-
-    async def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
-        payload = vars(self._hints)
-        options["kv_hints"] = KvHintsEnvelope(
-            "0.1", request_id, [KvHintAction(request_id, ACTION, "1", payload)]
-        )
-        if self._hints.finite:
-            params.extra_args = (params.extra_args or {}) | {
-                Settings.from_environment().device_argument: payload
-            }
-        with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
-            async with aclosing(self._client.generate(prompt, params, request_id, **options)) as outputs:
-                async for output in outputs:
-                    if not self.generated:
-                        self.usage = _usage(output)
-                    for choice in output.outputs:
-                        self.generated[choice.index] += choice.token_ids
-                    yield output
-
-    @contextmanager
-    def _rank(self, asked: int | None) -> Iterator[int | None]:
-        if self._ranks is None or asked is not None:
-            yield asked
-        else:
-            with self._ranks.place((self._hints.tenant, self._hints.conversation)) as rank:
-                yield rank
+    brake: Brake | None = None
 
 
 class Engine:
@@ -96,7 +57,7 @@ class Engine:
         return Thinking(start, end, begun=prompt_tail.rfind(start) > prompt_tail.rfind(end))
 
     async def start(self, job: Job, http_request: Any) -> tuple[AsyncGenerator[Event, None], Tap]:
-        tap = Tap(self._handler.engine_client, job.hints, self._ranks)
+        tap = Tap(self._handler.engine_client, job.hints, self._ranks, job.brake)
         with _refusals():
             result = await self._handler_for(job, tap).create_chat_completion(
                 self._request(job), http_request
@@ -170,11 +131,6 @@ class Engine:
                         raise _refusal(chunk["error"])
                     for event in assembly.add(chunk, tap.usage):
                         yield event
-
-
-def _usage(output: Any) -> Usage:
-    prompt, cached = len(output.prompt_token_ids or ()), output.num_cached_tokens or 0
-    return Usage(prompt, cached, written=min(output.num_cache_creation_tokens or 0, prompt - cached))
 
 
 def _stock_choice(mask: Mask) -> str | Json:

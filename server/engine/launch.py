@@ -13,7 +13,9 @@ from secrets import token_hex
 
 from warmline.scheduler.settings import Settings
 from warmline.server.config import Config
-from warmline.server.context.store import Store, StoreError
+from warmline.server.context.database import StoreError
+from warmline.server.context.store import Store
+from warmline.server.context.workspace.files import Workspaces
 from warmline.server.masking.formats import find_format
 
 CPU_MODEL = "ibm-granite/granite-4.0-350m"
@@ -42,23 +44,23 @@ def serve(argv: Sequence[str], config: Config | None, data_dir: Path | None = No
 
     import uvloop
 
-    store = _store(config, data_dir) if config else None
+    data = _data(config, data_dir) if config else None
     args = _arguments(argv)
-    args.warmline_store = store
+    args.warmline_data = data
     with tempfile.TemporaryDirectory(prefix="warmline-") as folder:
         if config:
             _install(args, config, Path(folder))
         uvloop.run(_run(args, expect_plugin=config is not None))
 
 
-def _store(config: Config, data_dir: Path | None) -> Store:
+def _data(config: Config, data_dir: Path | None) -> tuple[Store, Workspaces]:
     folder = data_dir or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "warmline")
     store = Store(folder / "store.sqlite", config.store)
     try:
         store.check()
     except StoreError as error:
         raise SystemExit(f"warmline: {folder / 'store.sqlite'}: {error}") from None
-    return store
+    return store, Workspaces(folder / "workspaces", config.workspaces)
 
 
 def _arguments(argv: Sequence[str]) -> Namespace:

@@ -10,8 +10,8 @@ from vllm import envs
 from vllm.renderers.hf import HfRenderer, resolve_chat_template, resolve_chat_template_content_format
 
 from warmline.scheduler.settings import Settings
+from warmline.server.api import conversations, routes, storage
 from warmline.server.api.responses_store import ResponseStore
-from warmline.server.api.routes import router
 from warmline.server.config import Config
 from warmline.server.engine.generation import Engine
 from warmline.server.engine.ranks import Ranks
@@ -31,7 +31,8 @@ class Plugin:
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        app.include_router(router)
+        for module in (routes, conversations, storage):
+            app.include_router(module.router)
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
         config: Config = args.warmline
@@ -64,7 +65,7 @@ class Plugin:
             f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format",
         )
 
-        state.warmline = Service(Runner(engine, config, planner, compiler), config, args.warmline_store)
+        state.warmline = Service(Runner(engine, config, planner, compiler), config, *args.warmline_data)
         state.responses = ResponseStore(config.planner.responses_mb << 20)
         state.has_keys = any(args.api_key or [envs.VLLM_API_KEY])
         if folder := Settings.from_environment().gauges:

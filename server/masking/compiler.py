@@ -49,10 +49,12 @@ class MaskCompiler:
         answer: Json | None = None,
         prefill: str = "",
         finite: bool = False,
+        checked_later: bool = False,
     ) -> ReplyGrammar:
         """`answer` is a schema for a reply that makes no call, from `response_format`.
 
         A `finite` grammar takes any JSON object as arguments, so that it fits in a table.
+        An answer that is `checked_later` may have a grammar that is wider than its schema.
         """
         self._deadline = time.monotonic() + PATTERN_SECONDS
         form = self.format
@@ -68,7 +70,7 @@ class MaskCompiler:
             )
         if mask.mode != "required":
             text = ["scan", None, [form.opener, *avoid], form.anchored]
-            ways.append(text if answer is None else ["seq", GAP, self._answer(answer)])
+            ways.append(text if answer is None else ["seq", GAP, self._answer(answer, checked_later)])
         reply: Grammar = ["alt", *ways]
         if thinking:
             thought = ["scan", thinking.end, [] if form.anchored else [form.opener], False]
@@ -107,9 +109,9 @@ class MaskCompiler:
             raise Refusal(f"tool {tool.name!r} is strict, but at {compiled.relaxed[0]}", "tools")
         return compiled
 
-    def _answer(self, schema: Json) -> Grammar:
+    def _answer(self, schema: Json, checked_later: bool) -> Grammar:
         compiled = self._schema(json.dumps(schema), True, False)
-        if compiled.relaxed:
+        if compiled.relaxed and not checked_later:
             raise Refusal(
                 f"response_format can't be used with tools: at {compiled.relaxed[0]}", "response_format"
             )

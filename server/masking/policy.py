@@ -18,6 +18,9 @@ class Mask:
     named: bool = False
 
 
+NO_CALLS = Mask("none", (), 1, narrowed=False)
+
+
 def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
     """Each source can only take away, so a request never widens the operator's policy."""
     try:

@@ -52,10 +52,15 @@ class Lineage:
 
     @classmethod
     def of(cls, turn: Turn, head: Head, history: tuple[Message, ...]) -> "Lineage":
-        links = [digest(turn.tenant, turn.model, turn.prefix, str(turn.sampling.get("cache_salt")))]
+        salt = str(turn.sampling.get("cache_salt"))
+        links = [digest(turn.tenant, turn.model, turn.prefix, salt, turn.briefing.workspace)]
         for message in history:
             links.append(digest(links[-1], message.identity))
         return cls(turn, head, history, links)
+
+    @property
+    def is_new(self) -> bool:
+        return not any(message.role == "assistant" for message in self.history)
 
     def following(self, entry: Entry) -> Message | None:
         """The message that stands where the entry's reply would."""

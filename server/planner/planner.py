@@ -8,7 +8,7 @@ from datetime import datetime
 
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.policy import Mask
-from warmline.server.planner import notes, roles, values
+from warmline.server.planner import briefing, notes, roles, values
 from warmline.server.planner.encoding import Encoder, flatten
 from warmline.server.planner.layout import Layout, Layouts
 from warmline.server.planner.ledger import Entry, Ledger, Lineage
@@ -107,6 +107,7 @@ class Planner:
 
     def plan(self, turn: Turn, mask: Mask, *, counting: bool = False) -> Plan:
         """When only `counting` tokens, nothing is learned and any length is accepted."""
+        turn = turn if turn.prefix == "stable" else briefing.inlined(turn)
         system, history = roles.split_head(turn.messages, self.traits)
         shown = self.traits.tools != "not shown"
         tools = tuple(tool for tool in turn.tools if shown and not tool.deferred)
@@ -116,7 +117,9 @@ class Planner:
         for parent in parents if turn.prefix != "off" else ():
             if not self._is_cold(parent) and (plan := self._continued(lineage, mask, parent)):
                 return plan
-        plan = self._afresh(lineage, mask, parents[0] if parents else None, learn=not counting)
+        plan = self._afresh(
+            lineage, mask, parents[0] if parents else None, learn=not (counting or turn.aside)
+        )
         if len(plan.tokens) >= self._limits.context and not counting:
             raise TooLong(len(plan.tokens), self._limits.context - 1)
         return plan
@@ -130,7 +133,11 @@ class Planner:
         view = view and annotator.tools(view, lineage.head, self._can_mask)
         if view is None or (view.private and not lineage.proves(parent)):
             return None
+        if lineage.is_new and view.briefed != lineage.turn.briefing:
+            return None
         view = annotator.dates(replace(view, told=lineage.head), self._dates())
+        if not lineage.turn.aside or view.briefed != lineage.turn.briefing:
+            view = briefing.updated(annotator, view, lineage.turn.briefing, lineage.history)
         if lineage.turn.prefix == "exact" and (view.notes or view.private):
             return None
         view = self._announce(annotator, view, lineage, mask)
@@ -144,8 +151,7 @@ class Planner:
     def _afresh(self, lineage: Lineage, mask: Mask, parent: Entry | None, learn: bool) -> Plan:
         turn, head = lineage.turn, lineage.head
         layout = Layout(head.system, head.tools)
-        is_new = not any(message.role == "assistant" for message in lineage.history)
-        if turn.prefix == "stable" and is_new and not (parent and lineage.proves(parent)):
+        if turn.prefix == "stable" and lineage.is_new and not (parent and lineage.proves(parent)):
             layout = self._layouts.arrange(turn.tenant, head.system, head.tools, learn)
         moved = Note(0, notes.moved_note(layout.moved), Change("varying_part_moved", head.where), 0)
         before = View(
@@ -157,7 +163,9 @@ class Planner:
             dates=self._dates(),
             notes=(moved,) if layout.moved else (),
         )
-        view = self._announce(self._annotator(lineage, 0), before, lineage, mask)
+        annotator, before = self._annotator(lineage, 0), briefing.opened(before, turn.briefing)
+        view = briefing.updated(annotator, before, turn.briefing, lineage.history)
+        view = self._announce(annotator, view, lineage, mask)
         plain = turn.prefix == "off"
         prompt = (
             self._prompter.plain(lineage, view) if plain else self._prompter.stable(lineage, view, parent)
@@ -182,9 +190,10 @@ class Planner:
 
     def _announce(self, annotator: Annotator, view: View, lineage: Lineage, mask: Mask) -> View:
         """With no choice of tool to make, there is nothing to tell, and the prompt stays as it is."""
-        if lineage.turn.prefix != "stable" or mask.mode == "none" or mask.named or not view.known:
+        turn = lineage.turn
+        if turn.prefix != "stable" or turn.aside or mask.mode == "none" or mask.named or not view.known:
             return view
-        deferred = [tool.name for tool in lineage.turn.tools if tool.deferred]
+        deferred = [tool.name for tool in turn.tools if tool.deferred]
         return annotator.allowed(view, [tool.name for tool in mask.tools], deferred)
 
     def _plan(
@@ -269,7 +278,9 @@ class Planner:
         lineage, parent, meter = plan.lineage, plan.parent, self.ledger.meter
         self._written += len(plan.tokens) - outcome.cached + len(outcome.generated)
         added = lineage.history[parent.length if parent else 0 :]
-        size = sum(map(_size, added)) + 2 * sum(len(note.text) for note in plan.view.notes[-3:])
+        noted = set(plan.view.notes).difference(parent.view.notes if parent else ())
+        size = sum(map(_size, added)) + 4 * sum(len(note.text) for note in noted)
+        size += 0 if parent and plan.view.briefed is parent.view.briefed else 4 * len(plan.view.briefed.text)
         entry = Entry(
             id=outcome.reply_id,
             lease=plan.lease,

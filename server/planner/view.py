@@ -1,12 +1,12 @@
 """What the model has been told in a conversation, and how a changed head is added to that."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from warmline.server.planner import notes
 from warmline.server.planner.memory import Charge
-from warmline.server.turn import Change, Message, Tool
+from warmline.server.turn import Briefing, Change, Message, Tool
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,8 @@ class View:
     dates: tuple[str, ...]  # the template's date as last told
     notes: tuple[Note, ...] = ()
     private: bool = False  # holds text from an earlier request that is neither a date nor a time
+    briefed: Briefing = field(default_factory=Briefing)  # as last told
+    recitals: int = 0  # of its open tasks
 
     @property
     def note_tokens(self) -> int:

@@ -7,9 +7,10 @@ import pytest
 from support.agent import tool
 from support.reducing import Reducing, call, source
 
-from warmline.server.context.tools import NAMES
+from warmline.server.context.definitions import FOR_STORE
 from warmline.server.turn import Choice, Message, Refusal
 
+NAMES = {tool.name for tool in FOR_STORE}
 ODD = "\ufeffé\0 = 1\r\n\r\n" + "长" * 900 + " needle " + "x y " * 900 + "\n\n<|end_of_text|>\u2028last"
 
 
@@ -117,5 +118,5 @@ def test_a_reply_is_known_again_when_split_trimmed_or_mixed_with_the_clients_cal
 
 def test_a_clients_tool_of_the_same_name_is_refused(agent):
     agent.tools.append(tool("store_read"))
-    with pytest.raises(Refusal, match="'store_read' is the server's own"):
+    with pytest.raises(Refusal, match="'store_read' is one of the server's own"):
         agent.open()

@@ -1,6 +1,8 @@
 """One request in each of the three protocols, and its reply in one shape."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 PROTOCOLS = ["chat", "responses", "messages"]
@@ -69,6 +71,16 @@ def send(client, protocol, request, **options):
     return Reply(
         text, [(call["name"], json.loads(call["arguments"])) for call in calls], *counts, reply["warmline"]
     )
+
+
+def steered(client, conversation, message, ask):
+    """What `ask` returns, when `message` is sent as soon as its reply runs."""
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(ask)
+        route = f"/v1/warmline/conversations/{conversation}/steer"
+        while not (reply.done() or client.post(route, json={"message": message}).is_success):
+            time.sleep(0.05)
+        return reply.result()
 
 
 def kept(prompt):

@@ -12,7 +12,9 @@ from warmline.server.context.budget import budget_for
 from warmline.server.context.sizes import Sizes
 from warmline.server.context.store import Store
 from warmline.server.context.summary import SECTIONS
+from warmline.server.context.tools import ServerTools
 from warmline.server.context.window import Measured, Window
+from warmline.server.context.workspace.briefing import briefing
 from warmline.server.masking.policy import resolve
 from warmline.server.turn import Call, Edits, Message, TooLong, Turn
 
@@ -41,15 +43,19 @@ class Reducing:
         self.settings = ContextSettings(**settings) if settings or not edits else None
         self.system, self.tools, self.history = "Be brief.", [tool("read_file"), tool("run")], [user(TASK)]
         self.fields, self.answer = {}, json.dumps(dict.fromkeys(SECTIONS, "As before."))
-        self.served, self.summaries, self.uncut = [], [], None
+        self.served, self.summaries, self.uncut, self.workspace = [], [], None, None
 
     def open(self):
         messages = (Message("system", (self.system,)), *self.history)
         messages = tuple(replace(message, where=f"messages[{n}]") for n, message in enumerate(messages))
         turn = Turn(messages, tuple(self.tools), edits=self.edits, **self.fields)
+        turn = replace(turn, briefing=briefing(self.workspace)) if self.workspace else turn
         budget = budget_for(self.settings, None, self.edits, self.longest)
         mask = resolve(turn, ToolPolicy(), Config())
-        self.window = Window(turn, mask, budget, self.store, self.sizes, self.measure)
+        limit, steps = min(budget.settings.read_tokens, budget.window // 10), budget.settings.max_steps
+        tools = ServerTools(self.store, turn.tenant, self.sizes, limit, steps, self.workspace)
+        self.window = Window(turn, mask, budget, tools, self.measure)
+        self.window.recall()
         return self.window
 
     def measure(self, turn, mask):

@@ -1,6 +1,7 @@
 """One history through the official SDKs, in any of the three protocols. They check every reply's shape."""
 
 import json
+from copy import copy
 from dataclasses import dataclass
 from itertools import tee
 
@@ -71,6 +72,14 @@ class Sdks:
         self.openai = openai.OpenAI(base_url=f"{client.base_url}/v1", **STRICT)
         self.anthropic = anthropic.Anthropic(base_url=str(client.base_url), **STRICT)
         self.model = model
+
+    def under(self, conversation):
+        other, header = copy(self), {"default_headers": {"x-session-id": conversation}}
+        other.openai, other.anthropic = (
+            self.openai.with_options(**header),
+            self.anthropic.with_options(**header),
+        )
+        return other
 
     def send(self, protocol, made, stream=False):
         text, calls, prompt, cached, report = getattr(self, f"_{protocol}")(made, stream)

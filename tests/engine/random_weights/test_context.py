@@ -7,7 +7,7 @@ import pytest
 from support.grammars import closed
 from support.http import PATHS, PROTOCOLS
 from support.reducing import ERROR, TASK, source
-from support.sdks import Sdks, Step, request
+from support.sdks import Step, request
 
 from warmline.server.context.store import REFERENCE
 from warmline.server.context.summary import SECTIONS
@@ -15,11 +15,6 @@ from warmline.server.context.summary import SECTIONS
 pytestmark = pytest.mark.slow
 
 TOOLS = [{"name": "read_file", "parameters": closed()}]
-
-
-@pytest.fixture(scope="module")
-def sdks(client):
-    return Sdks(client)
 
 
 def reads(count, tokens):

@@ -1,0 +1,99 @@
+"""The routes that fork a conversation and steer its reply."""
+
+import json
+from secrets import token_hex
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError
+from pydantic import Field
+from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
+
+from warmline.server.api.common import MAX_SCHEMA_BYTES, openai_error, read
+from warmline.server.api.tenants import tenant_of
+from warmline.server.api.transport import OwnRoute, read_json
+from warmline.server.backend import Caller
+from warmline.server.config import Section
+from warmline.server.context.definitions import MAX_FORKS
+from warmline.server.forks import DEFAULT_TOKENS, Result, Tasks
+from warmline.server.reply import overall
+from warmline.server.service import Service
+from warmline.server.turn import Json, Refusal
+
+router = APIRouter(prefix="/v1/warmline/conversations", route_class=OwnRoute)
+
+Words = Annotated[str, Field(pattern=r"\S")]
+
+
+class ForkRequest(Section):
+    tasks: list[Words] = Field(min_length=1, max_length=MAX_FORKS)
+    context: Literal["shared", "fresh"] = "shared"
+    result_schema: Json | None = Field(default=None, alias="schema")
+    max_tokens: int | None = Field(default=None, ge=1, strict=True)
+
+
+class SteerRequest(Section):
+    message: Words
+
+
+@router.post("/{conversation:path}/fork")  # a sub-agent's id has a slash
+async def fork(conversation: str, request: Request) -> Response:
+    asked = read(ForkRequest, await read_json(request))
+    _check(asked.result_schema or {})
+    tasks = Tasks(
+        asked.tasks, asked.context == "shared", asked.result_schema, asked.max_tokens or DEFAULT_TOKENS
+    )
+    return await _fork(conversation, request, tasks) or Response(status_code=499)  # the client has left
+
+
+@with_cancellation
+@load_aware_call
+async def _fork(conversation: str, request: Request, tasks: Tasks) -> Any:
+    service: Service = request.app.state.warmline
+    if (parent := service.parents.get(tenant_of(request), conversation)) is None:
+        raise Refusal(
+            f"no turn of a conversation {conversation[:80]!r} is known. Send one first.", status=404
+        )
+    results = await service.forks.run(parent, tasks, Caller(f"fork_{token_hex(12)}", request))
+    return JSONResponse({"results": list(map(_result, results))})
+
+
+@router.post("/{conversation:path}/steer")
+async def steer(conversation: str, request: Request) -> Response:
+    asked, tenant = read(SteerRequest, await read_json(request)), tenant_of(request)
+    service: Service = request.app.state.warmline
+    if (inbox := service.inboxes.find(tenant, conversation)) is None:
+        status = 409 if service.parents.get(tenant, conversation) else 404
+        raise Refusal(f"no reply is running for {conversation[:80]!r}", status=status)
+    inbox.post(asked.message)
+    return JSONResponse({"reply": inbox.reply_id, "accepted": True})
+
+
+def _check(schema: Json) -> None:
+    if (
+        len(json.dumps(schema)) > MAX_SCHEMA_BYTES >> 4
+    ):  # it is checked on the event loop, and is in each prompt
+        raise Refusal(f"schema: it is over {MAX_SCHEMA_BYTES >> 4} bytes", "schema")
+    try:
+        Draft202012Validator.check_schema(schema, FormatChecker(()))
+    except SchemaError as error:
+        raise Refusal(f"schema{error.json_path[1:]}: {error.message[:200]}", "schema") from None
+    except RecursionError:
+        raise Refusal("schema: it is nested too deeply", "schema") from None
+
+
+def _result(result: Result) -> Json:
+    usage = overall(result.runs)
+    counts = {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.output,
+        "total_tokens": usage.prompt + usage.output,
+        "prompt_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.written},
+    }
+    steps = {"iterations": [vars(run) for run in result.runs]} if len(result.runs) > 1 else {}
+    return (
+        {"output": result.output, "usage": counts}
+        | steps
+        | (openai_error(result.error) if result.error else {})
+    )

@@ -1,0 +1,65 @@
+"""Bodies in and errors out, for all routes."""
+
+import logging
+from codecs import BOM_UTF8
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+
+from warmline.server.api.common import openai_error
+from warmline.server.turn import Json, Refusal
+
+MAX_BODY_BYTES = 64 << 20
+
+logger = logging.getLogger("vllm.warmline")
+
+
+async def answer(error: Callable[[Refusal], Json], handling: Awaitable[Response]) -> Response:
+    try:
+        return await handling
+    except Exception as problem:
+        refusal = as_refusal(problem)
+        retry = {"Retry-After": "1"} if refusal.status in (429, 503) else None
+        return JSONResponse(error(refusal), refusal.status, retry)
+
+
+async def read_bytes(request: Request, limit: int, title: str = "the request") -> bytes:
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > limit:
+            raise Refusal(f"{title} is larger than {limit >> 20} MB", status=413)
+    return bytes(data)
+
+
+async def read_json(request: Request) -> Json:
+    # A web page can send other types to a local server without asking.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal("the Content-Type must be application/json")
+    data = await read_bytes(request, MAX_BODY_BYTES)
+    try:
+        body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)  # refuses nesting past 200
+    except ValueError as error:
+        raise Refusal(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise Refusal("the body must be a JSON object")
+    return body
+
+
+def as_refusal(problem: Exception) -> Refusal:
+    if isinstance(problem, Refusal):
+        return problem
+    logger.error("A request failed", exc_info=problem)
+    return Refusal("the server failed to serve the request; its log has the cause", status=500)
+
+
+class OwnRoute(APIRoute):
+    """One of Warmline's own, whose errors have OpenAI's shape."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        return lambda request: answer(openai_error, handle(request))

@@ -1,0 +1,96 @@
+"""Stands in for the engine in one request: sends the hints in, notes what comes out, and can stop it."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
+
+from warmline.scheduler.hints import ACTION, INTERRUPTED, Hints
+from warmline.scheduler.settings import Settings
+from warmline.server.engine.ranks import Ranks
+from warmline.server.reply import Usage
+from warmline.server.steering import Inbox
+
+
+@dataclass(frozen=True)
+class Brake:
+    inbox: Inbox
+    is_safe: Callable[[Sequence[int]], bool]  # to stop after these tokens
+
+
+class Tap:
+    def __init__(self, client: Any, hints: Hints, ranks: Ranks | None, brake: Brake | None) -> None:
+        self._client, self._hints, self._ranks, self._brake = client, hints, ranks, brake
+        self.generated: defaultdict[int, list[int]] = defaultdict(list)
+        self.usage = Usage()
+        self.interrupted = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    async def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        payload = vars(self._hints)
+        options["kv_hints"] = KvHintsEnvelope(
+            "0.1", request_id, [KvHintAction(request_id, ACTION, "1", payload)]
+        )
+        if self._hints.finite:
+            params.extra_args = (params.extra_args or {}) | {
+                Settings.from_environment().device_argument: payload
+            }
+        in_deltas, brake = params.output_kind == RequestOutputKind.DELTA, self._brake
+        if brake and not in_deltas:
+            brake.inbox.on_message = partial(self._watch, params, request_id)
+            if brake.inbox.waiting:
+                brake.inbox.on_message()
+        with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
+            async with aclosing(self._client.generate(prompt, params, request_id, **options)) as outputs:
+                async for output in outputs:
+                    if not self.generated:
+                        self.usage = _usage(output)
+                    for choice in output.outputs:
+                        known = self.generated[choice.index]
+                        known[len(known) if in_deltas else 0 :] = choice.token_ids
+                    if (
+                        brake
+                        and brake.inbox.waiting
+                        and not output.finished
+                        and brake.is_safe(self.generated[0])
+                    ):
+                        await self._interrupt(output)
+                        break
+                    yield output
+        if self.interrupted:
+            yield output
+
+    def _watch(self, params: Any, request_id: str) -> None:
+        """vLLM shows nothing of an unstreamed reply until it ends. The tables used here are private."""
+        params.output_kind, processor = RequestOutputKind.CUMULATIVE, self._client.output_processor
+        for internal in processor.external_req_ids.get(request_id, ()):
+            state = processor.request_states[internal]
+            if state.output_kind == RequestOutputKind.FINAL_ONLY:
+                state.output_kind = RequestOutputKind.CUMULATIVE
+
+    async def _interrupt(self, output: Any) -> None:
+        """Closing vLLM's generator aborts the request, and the scheduler is told first that it will go on."""
+        await self._client.engine_core.abort_requests_async([INTERRUPTED + self._hints.lease])
+        (choice,) = output.outputs
+        choice.token_ids, choice.finish_reason = list(choice.token_ids), "stop"
+        self.interrupted = output.finished = True
+
+    @contextmanager
+    def _rank(self, asked: int | None) -> Iterator[int | None]:
+        if self._ranks is None or asked is not None:
+            yield asked
+        else:
+            with self._ranks.place((self._hints.tenant, self._hints.conversation)) as rank:
+                yield rank
+
+
+def _usage(output: Any) -> Usage:
+    prompt, cached = len(output.prompt_token_ids or ()), output.num_cached_tokens or 0
+    return Usage(prompt, cached, written=min(output.num_cache_creation_tokens or 0, prompt - cached))

@@ -1,0 +1,186 @@
+"""Another OpenAI-compatible server as a backend."""
+
+import logging
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from secrets import token_hex
+
+import httpx
+from pydantic_core import from_json
+
+from warmline.server.backend import Order
+from warmline.server.config import BackendSettings
+from warmline.server.engine.assembly import Assembly
+from warmline.server.masking.policy import Mask
+from warmline.server.planner.briefing import inlined
+from warmline.server.planner.template import chat_message
+from warmline.server.reply import End, Event, Pending, Report, Usage
+from warmline.server.turn import Change, Json, Refusal, Role, Turn, digest
+
+logger = logging.getLogger("vllm.warmline")
+
+_STANDARD = (
+    *("temperature", "top_p", "max_tokens", "max_completion_tokens", "stop", "seed", "n", "logit_bias"),
+    *(
+        "presence_penalty",
+        "frequency_penalty",
+        "logprobs",
+        "top_logprobs",
+        "response_format",
+        "reasoning_effort",
+    ),
+)
+_VLLMS = (
+    *("top_k", "min_p", "repetition_penalty", "ignore_eos", "min_tokens", "priority", "structured_outputs"),
+)
+_CLIENTS_FAULTS = (400, 413, 422, 429)  # any other status is the operator's to mend
+
+
+class Remote:
+    can_call = True
+
+    def __init__(self, name: str, settings: BackendSettings, longest: int) -> None:
+        """`longest` stands for the backend's longest prompt, if the settings give none."""
+        self._name, self._settings, self.longest = name, settings, settings.context or longest
+        key = os.environ[settings.api_key_env] if settings.api_key_env else ""
+        self._client = httpx.AsyncClient(
+            base_url=settings.url,
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(settings.timeout_s, connect=10),
+            limits=httpx.Limits(max_connections=None),
+        )
+
+    def interjecting_role(self, turn: Turn) -> Role:
+        return "user"
+
+    async def start(self, order: Order) -> AsyncGenerator[Event, None]:
+        events = self._events(replace(order, turn=inlined(order.turn)))
+        await anext(events)  # as far as the backend's status
+        return events
+
+    async def _events(self, order: Order) -> AsyncGenerator[Event, None]:
+        turn, body = order.turn, self._body(order.turn, order.mask)
+        conversation = turn.conversation or f"conv_{token_hex(12)}"
+        if order.inbox:
+            order.inbox.answer_to(conversation)
+        session = {"x-session-id": digest(turn.tenant, conversation).hex()}  # for a router's cache affinity
+        report = Report(conversation, None, (*turn.changes, Change("routed", self._name)))
+        assembly, names = Assembly(None, silent=turn.prewarm), {tool.name for tool in order.mask.tools}
+        with self._faults():
+            async with self._client.stream(
+                "POST", "chat/completions", json=body, headers=session
+            ) as response:
+                if not response.is_success:
+                    raise self._refusal(response.status_code, await response.aread())
+                yield Pending()
+                async for chunk in self._chunks(response, turn.stream):
+                    for event in assembly.add(chunk, _usage(chunk["usage"])):
+                        if isinstance(event, End):
+                            self._check(event, names, order.mask)
+                            event = replace(event, report=report)
+                        yield event
+
+    def _body(self, turn: Turn, mask: Mask) -> Json:
+        """A backend can't be given a mask, so it is given only the tools that are allowed."""
+        is_vllm, messages = self._settings.vllm, [chat_message(message) for message in turn.messages]
+        fields = _STANDARD + _VLLMS * is_vllm
+        body = {key: turn.sampling[key] for key in fields if turn.sampling.get(key) is not None}
+        if "max_completion_tokens" in body:
+            body.pop("max_tokens", None)
+        if is_vllm:
+            body["chat_template_kwargs"] = dict(turn.template_options)
+            body["cache_salt"] = digest(turn.tenant, str(turn.sampling.get("cache_salt"))).hex()
+            body |= {"add_generation_prompt": False, "continue_final_message": True} if turn.prefill else {}
+        elif turn.prefill or turn.sampling.get("structured_outputs"):
+            raise Refusal(f"the backend {self._name!r} takes no prefill and no structured_outputs")
+        else:
+            messages = [{key: value for key, value in one.items() if key != "reasoning"} for one in messages]
+        if turn.prewarm:
+            body = {key: value for key, value in body.items() if "_tokens" not in key} | {"max_tokens": 1}
+        if mask.tools:
+            body["tools"] = [
+                {
+                    "type": "function",
+                    "function": {k: v for k, v in tool.definition()["function"].items() if v},
+                }
+                for tool in mask.tools
+            ]
+            body |= {"tool_choice": mask.mode} | (
+                {"parallel_tool_calls": False} if mask.max_calls == 1 else {}
+            )
+        body |= {"stream": True, "stream_options": {"include_usage": True}} if turn.stream else {}
+        return body | {"model": self._settings.model, "messages": messages}
+
+    async def _chunks(self, response: httpx.Response, streamed: bool) -> AsyncIterator[Json]:
+        """In vLLM's form, where the usage comes once, last, and alone."""
+        if not streamed:
+            yield _tidied(from_json(await response.aread()), "message") | {"object": "chat.completion"}
+            return
+        last: Json = {}
+        usage = None
+        async for line in _lines(response):
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                last = from_json(data) | {"object": "chat.completion.chunk"}
+                if last.get("error"):
+                    raise self._refusal(500, data)
+                usage = last.get("usage") or usage
+                if last.get("choices"):
+                    yield _tidied(last, "delta") | {"usage": None}
+        yield _tidied(last | {"choices": [], "usage": usage}, "delta")
+
+    def _check(self, end: End, allowed: set[str], mask: Mask) -> None:
+        calls = [call.name for ending in end.endings for call in ending.message.calls]
+        if not end.endings:
+            raise Refusal(f"the backend {self._name!r} broke off its reply", status=502)
+        if refused := set(calls) - allowed:
+            raise Refusal(
+                f"the backend {self._name!r} called {min(refused)!r}, which is not allowed", status=502
+            )
+        if mask.mode == "required" and not calls and end.endings[0].reason != "length":
+            raise Refusal(f"the backend {self._name!r} made no call, and one is required", status=502)
+
+    def _refusal(self, status: int, body: bytes) -> Refusal:
+        """Only a client's own fault is passed on: the others' words may quote the operator's key."""
+        if status not in _CLIENTS_FAULTS:
+            return Refusal(f"the backend {self._name!r} failed with status {status}", status=502)
+        text = body[:600].decode(errors="replace")
+        return Refusal(f"the backend {self._name!r} refused the request: {text}", status=status)
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            logger.warning("The backend %r failed: %r", self._name, error)
+            raise Refusal(
+                f"the backend {self._name!r} didn't answer: {type(error).__name__}", status=502
+            ) from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise Refusal(f"the backend {self._name!r} sent no Chat Completions reply", status=502) from error
+
+
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """httpx's own would also end a line at U+2028, which JSON may hold."""
+    rest = b""
+    async for data in response.aiter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            yield line
+    yield rest
+
+
+def _tidied(chunk: Json, part: str) -> Json:
+    for choice in chunk["choices"]:
+        own = choice[part] = choice.get(part) or {}
+        if reasoning := own.pop("reasoning_content", None):
+            own["reasoning"] = reasoning
+    chunk.pop("warmline", None)
+    return chunk | {"usage": {"prompt_tokens": 0, "completion_tokens": 0} | (chunk.get("usage") or {})}
+
+
+def _usage(counts: Json | None) -> Usage:
+    counts = counts or {}
+    cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Usage(counts.get("prompt_tokens") or 0, cached)

@@ -1,0 +1,79 @@
+"""Which backend does what. A conversation stays where it began, since its cache is there."""
+
+import logging
+from dataclasses import replace
+
+from warmline.server.backend import Backend
+from warmline.server.config import Config
+from warmline.server.context.database import StoreError
+from warmline.server.context.store import Store, Text
+from warmline.server.remote import Remote
+from warmline.server.turn import Change, Message, Turn, digest
+
+logger = logging.getLogger("vllm.warmline")
+
+
+class Router:
+    def __init__(self, config: Config, local: Backend, store: Store) -> None:
+        self._routes, self._local, self._store = config.routes, local, store
+        self._remotes = {name: Remote(name, own, local.longest) for name, own in config.backends.items()}
+        self.has_aliases = bool(config.routes.models)
+
+    def backend(self, turn: Turn) -> Backend:
+        return self._remotes.get(self._place(turn.model)) or self._local
+
+    def for_summaries(self, turn: Turn) -> Backend:
+        return self._remotes.get(self._routes.summaries) or self.backend(turn)
+
+    def for_forks(self, turn: Turn) -> Backend:
+        return self._remotes.get(self._routes.forks) or self.backend(turn)
+
+    def settled(self, turn: Turn) -> Turn:
+        """The turn with the model that its conversation began on. For the store's thread."""
+        replies = [index for index, message in enumerate(turn.messages) if message.role == "assistant"]
+        if not replies[: len(replies) - turn.prefill]:
+            return turn
+        # The last label that is found wins: a reply before an id alone, and in a tie the place asked for.
+        asked = self._place(turn.model)
+        places = [*({"", *self._routes.models.values()} - {asked}), asked]
+        marks = [*_id_marks(turn), *(_reply_mark(turn, at, turn.messages[at]) for at in replies[-8:])]
+        labels = [digest(mark, place) for mark in marks for place in places]
+        try:
+            found, reference = self._store.last_labelled(turn.tenant, labels)
+            place = places[(found - 1) % len(places)]  # with none found, the one asked for
+            model = (
+                "" if place == asked else (self._store.get(turn.tenant, reference) or "").partition("\n")[2]
+            )
+        except StoreError as error:
+            logger.warning("A conversation's route was not read: %s", error)
+            return turn
+        if place == asked or self._place(model) != place:  # the config has changed since
+            return turn
+        return replace(turn, model=model, changes=(*turn.changes, Change("route_kept", "model")))
+
+    def remember(self, turn: Turn, reply: Message) -> None:
+        """For the store's thread."""
+        marks = [*_id_marks(turn), _reply_mark(turn, len(turn.messages), reply)]
+        labels = [digest(mark, self._place(turn.model)) for mark in marks]
+        try:
+            self._store.put(
+                turn.tenant, [Text(f"{label.hex()}\n{turn.model}", label=label) for label in labels]
+            )
+        except StoreError as error:
+            logger.warning("A conversation's route was not stored: %s", error)
+
+    def _place(self, model: str) -> str:
+        return self._routes.models.get(model, "")
+
+
+def _id_marks(turn: Turn) -> list[bytes]:
+    """A request with no tools and no history, as for a title, says nothing of the conversation's place."""
+    is_side = not turn.tools and len(turn.history) <= 1
+    return [digest("route", turn.tenant, turn.conversation)] * bool(turn.conversation and not is_side)
+
+
+def _reply_mark(turn: Turn, place: int, reply: Message) -> bytes:
+    """A reply with the message before it, so that it is found in a history that the client has trimmed."""
+    before = turn.messages[place - 1].meaning if place else b""
+    own = reply.calls[0].id + reply.calls[0].name if reply.calls else "".join(reply.text.split())
+    return digest("route", turn.tenant, turn.conversation, before, own)

@@ -1,0 +1,37 @@
+"""Measures one request's windows by planning them."""
+
+from dataclasses import replace
+
+from warmline.server.context.sizes import MEDIA_TOKENS
+from warmline.server.context.window import Measured
+from warmline.server.masking.policy import Mask
+from warmline.server.planner.planner import Plan
+from warmline.server.runner import Runner
+from warmline.server.turn import TooLong, Turn
+
+
+class Scale:
+    """The first plan is that of the uncut window."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._first: Plan | None = None
+
+    @property
+    def conversation(self) -> str:
+        return self._first.conversation if self._first else ""
+
+    def measure(self, turn: Turn, mask: Mask) -> Measured:
+        images = sum("text" not in part for message in turn.messages for part in message.media)
+        if images:
+            turn = replace(turn, messages=tuple(replace(message, media=()) for message in turn.messages))
+        try:
+            plan = self._runner.draft(turn, mask)
+        except TooLong as error:
+            return Measured(error.tokens)
+        self._first = self._first or plan
+        return Measured(len(plan.tokens) + MEDIA_TOKENS * images, plan.loses_history)
+
+    def restart(self) -> Plan | None:
+        first, self._first = self._first, None
+        return first

@@ -1,0 +1,87 @@
+"""Aliases that lead to another backend, which is the real engine again."""
+
+import json
+from secrets import token_hex
+
+import pytest
+from support.grammars import closed
+from support.http import PATHS, PROTOCOLS, kept
+from support.reducing import source
+from support.sdks import Step, request
+
+from warmline.server.cli import main
+
+pytestmark = pytest.mark.slow
+
+TOOLS = [{"name": name, "parameters": closed()} for name in ("read", "write")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(("began", "then"), [("strong", "tiny"), ("tiny", "hosted")])
+def test_a_conversation_stays_where_it_began_and_stays_cached(sdks, relay, protocol, stream, began, then):
+    goal, steps, before, seen = source(token_hex(4), 500), [], 0, len(relay.requests)
+    for model in (began, then, then):
+        made = request(protocol, goal, steps, TOOLS, "required", 900, model=model)
+        reply = sdks.send(protocol, made | {"warmline": {"tools": {"deny": ["write"]}}}, stream)
+        assert reply.prompt - reply.prefilled >= kept(before) and reply.calls[0][1] == "read"
+        assert ("routed" in reply.kinds, "route_kept" in reply.kinds) == (began == "strong", model == then)
+        steps, before = [*steps, Step(*reply.calls[0], "Done.")], reply.prompt
+    assert [len(body["tools"]) for body in relay.requests[seen:]] == [1] * 3 * (began == "strong")
+
+
+def test_a_routed_conversation_has_its_workspace_summaries_and_forks_there(client, sdks, relay):
+    client.put("/v1/warmline/workspaces/routed/files/MEMORY.md", content="Use tabs.")
+    steps = [Step(token_hex(4), "read", {}, "ok", source(n, 500)) for n in range(8)]
+    own = {"workspace": "routed", "context": {"window": 5000}}
+    made = request("chat", "Go.", steps, TOOLS, "none", model="hosted", warmline=own, top_k=3)
+    seen, reply = len(relay.requests), sdks.send("chat", made)
+    route = f"/v1/warmline/conversations/{reply.report['conversation']}/fork"
+    (result,) = client.post(route, json={"tasks": ["Count."], "max_tokens": 3}).json()["results"]
+    summary, *_, main_run, forked = relay.requests[seen:]
+    assert "history_summarised" in reply.kinds and "response_format" in summary and result["output"]
+    assert "Use tabs." in main_run["messages"][0]["content"] and not {"top_k", "cache_salt"} & {*main_run}
+    assert forked["messages"][-1]["content"].endswith("Count.")
+
+
+def answering(**message):
+    return json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+
+
+@pytest.mark.parametrize(
+    ("scripted", "status", "cause"),
+    [
+        ((401, "Wrong key: two"), 502, "'plain' failed with status 401"),
+        ((400, '{"error": "too hot"}'), 400, "too hot"),
+        ((200, "<html>"), 502, "no Chat Completions reply"),
+        ((200, answering(tool_calls=[{"id": "1", "function": {"name": "erase"}}])), 502, "called 'erase'"),
+    ],
+)
+def test_a_backends_fault_names_the_backend(client, relay, scripted, status, cause):
+    relay.scripted.append(scripted)
+    response = client.post(PATHS["chat"], json=request("chat", "Hi", [], TOOLS, model="hosted"))
+    assert response.status_code == status and cause in response.text and "two" not in response.text
+
+
+def test_a_stream_in_another_dialect(sdks, relay):
+    base = {"id": "x", "created": 1, "model": "m"}
+    deltas = [({"role": "assistant", "reasoning_content": "Hm."}, None), ({"content": "a\u2028b"}, "stop")]
+    chunks = [base | {"choices": []}] + [
+        base | {"choices": [{"index": 0, "delta": delta, "finish_reason": end}]} for delta, end in deltas
+    ]
+    chunks[-1]["usage"] = {"prompt_tokens": 7, "completion_tokens": 2}
+    lines = [f"data:{json.dumps(chunk, ensure_ascii=False)}\r\n\r\n" for chunk in chunks]
+    relay.scripted.append((200, ": ping\r\n\r\n" + "".join(lines)))
+    reply, _ = sdks.message(request("messages", "Hi", [], [], model="hosted"), stream=True)
+    assert (reply.content[0].thinking, reply.content[1].text, reply.usage.input_tokens) == (
+        "Hm.",
+        "a\u2028b",
+        7,
+    )
+
+
+def test_the_quality_benchmark_compares_models(client, relay, data, tmp_path, capsys):
+    seen, questions = len(relay.requests), str(data / "bfcl" / "BFCL_v4_multiple.json")
+    own = ["--url", str(client.base_url), "--api-key", "one", "--out", str(tmp_path), "--task", "call: no"]
+    main(["bench", "quality", questions, "--limit", "1", "--models", "tiny", "strong", *own])
+    assert "strong: right" in capsys.readouterr().out and len(relay.requests) == seen + 2
