@@ -94,9 +94,8 @@ class Forks:
         while True:
             left = tasks.max_tokens - sum(usage.output for usage in runs)
             limited = replace(turn, sampling={**turn.sampling, "max_tokens": left})
-            end = await finish(
-                backend, Order(limited, mask if len(runs) < tools.max_steps else NO_CALLS, caller)
-            )
+            may_look = len(runs) < tools.max_steps and 2 * left > tasks.max_tokens  # the rest is the result's
+            end = await finish(backend, Order(limited, mask if may_look else NO_CALLS, caller))
             runs.append(end.usage)
             ending = end.endings[0]
             if not ending.message.calls or end.usage.output >= left:

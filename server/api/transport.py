@@ -62,4 +62,8 @@ class OwnRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        return lambda request: answer(openai_error, handle(request))
+
+        async def guarded(request: Request) -> Response:
+            return await answer(openai_error, handle(request))
+
+        return guarded

@@ -41,8 +41,8 @@ class Client:
         self._send("PUT", f"{self._files}/{quote(path)}", content=body)
 
     def chat(self, body: Json) -> Json:
-        """The first choice of a reply in this workspace."""
-        body = body | {"warmline": {"workspace": self.name}}
+        """The first choice of a reply in this workspace, with none of the server's tools in the prompt."""
+        body = body | {"warmline": {"workspace": self.name, "context": {"enabled": False, "max_steps": 0}}}
         return dict(self._send("POST", "/v1/chat/completions", json=body).json()["choices"][0])
 
     def _send(self, method: str, path: str, **options: Any) -> httpx.Response:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,9 +46,8 @@ def _requirement(number: int, item: Json) -> str:
 STEPS = {
     "requirements": Step(
         REQUIREMENTS,
-        "Write the requirements for this goal. Each has an event or a condition, and what the system shall "
-        'then do, such as: when "a user submits an empty form", the_system_shall "show an error". '
-        "Cover errors too.",
+        "Write the requirements for this goal. Each says when something happens, and what the system shall "
+        "then do. Cover errors too.",
         _closed(when=_PHRASE, the_system_shall=_PHRASE),
         _requirement,
     ),
@@ -109,10 +109,13 @@ def _draft(client: Client, name: str, args: argparse.Namespace) -> str:
         body["tools"] = [{"type": "function", "function": function}]
         body["tool_choice"] = {"type": "function", "function": {"name": function["name"]}}
     choice = client.chat(body)
-    if choice["finish_reason"] == "length":
-        raise Refusal(f"the draft of {step.path} is longer than --max-tokens, so nothing was written")
-    if step.item is None:
-        return f"{choice['message']['content'].strip()}\n"
+    is_cut = choice["finish_reason"] == "length"
+    if step.item is None and (text := (choice["message"]["content"] or "").strip()):
+        if is_cut:
+            print(f"warmline: {step.path} breaks off at --max-tokens; finish it by hand", file=sys.stderr)
+        return f"{text}\n"
+    if is_cut or step.item is None:
+        raise Refusal(f"the model gave no draft of {step.path} within --max-tokens, so nothing was written")
     listed = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])[name]
     unique = {json.dumps(item): item for item in listed}.values()
     lines = (step.line(number, item) for number, item in enumerate(unique, 1))

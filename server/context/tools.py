@@ -33,11 +33,12 @@ class ServerTools:
     def reading(self, stored: bool) -> tuple[Tool, ...]:
         """Those that change nothing. `stored` says that there may be offloaded texts to read."""
         tools = defined.FOR_WORKSPACE if self.workspace else defined.FOR_STORE if stored else ()
-        return tools if self.can_call else ()
+        return tools if self.can_call and self.max_steps else ()
 
     def offered(self, stored: bool) -> tuple[Tool, ...]:
         writing = defined.FOR_WRITING if self.workspace and self.workspace.settings.writable else ()
-        return (*self.reading(stored), *writing, *[defined.FORK] * self.forks) if self.can_call else ()
+        tools = (*self.reading(stored), *writing, *[defined.FORK] * self.forks)
+        return tools if self.can_call and self.max_steps else ()
 
     def run(self, call: Call, window: Sequence[Message]) -> Message:
         """Any call but a fork. It blocks, and is for the store's thread."""

@@ -81,3 +81,14 @@ def test_reasoning_comes_back_apart_and_each_conversation_stays_on_its_rank(clie
             }
             request["messages"] += [message, result]
     assert any(thoughts)
+
+
+def test_a_reply_that_is_steered_in_mid_thought_goes_on_from_its_blocks(client):
+    made = body("chat", "word " * 300, tokens=200, seed=3, prompt_cache_key="thought", stream=True)
+    made |= {"min_tokens": 200, "bad_words": ["</think>"]}
+    with client.stream("POST", PATHS["chat"], json=made) as response:
+        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        thought = [next(chunks)["choices"][0]["delta"].get("reasoning") for _ in range(70)]
+        client.post("/v1/warmline/conversations/thought/steer", json={"message": "Stop."}).raise_for_status()
+        first, second = list(chunks)[-1]["warmline"]["iterations"]
+    assert thought[-1] and second["cached"] >= first["prompt"] + first["output"] - 32

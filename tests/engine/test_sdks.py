@@ -1,12 +1,15 @@
 """The official SDKs run a tool loop against a model that really calls tools, while the clock ticks."""
 
 import json
+import re
+from pathlib import Path
 
 import anthropic
 import openai
 import pytest
-from support.http import kept
+from support.http import kept, steered
 from support.models import GRANITE
+from support.relay import relaying
 from support.sdks import Sdks, Step, request
 
 pytestmark = pytest.mark.slow
@@ -28,8 +31,19 @@ CALLS = [("find_user", {"email": "ana@example.com"}), ("get_balance", {"user_id"
 
 
 @pytest.fixture(scope="module")
-def client(start):
-    with start() as client:
+def relay():
+    with relaying() as relay:
+        yield relay
+
+
+@pytest.fixture(scope="module")
+def client(start, relay, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "warmline.toml"
+    config.write_text(
+        f'routes.summaries = "b"\nbackends.b = {{ url = "{relay.url}/v1", model = "{GRANITE}" }}'
+    )
+    with start("--config", str(config)) as client:
+        relay.target = str(client.base_url)
         yield client
 
 
@@ -158,3 +172,43 @@ def test_the_model_reads_back_what_was_offloaded_and_the_client_sees_only_its_an
     made["messages"].append({"role": "user", "content": "Search the hidden text for the access code."})
     reply = Sdks(client, GRANITE).send("chat", made, stream=True)
     assert "48213" in reply.text and not reply.calls and len(reply.report["iterations"]) > 1
+
+
+def test_the_documented_review_runs(client, url, monkeypatch):
+    page, names = (Path(__file__).parents[2] / "docs" / "example.md").read_text(), {}
+    monkeypatch.setenv("WARMLINE_URL", url)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    first, second, result = (names[name]["usage"] for name in ("first", "second", "result"))
+    assert "HIGH" in names["first"]["choices"][0]["message"]["content"] and names["findings"].strip()
+    assert names["result"]["output"]["function_name"]
+    for before, after in [(first, names["second"]["warmline"]), (second, names["result"])]:
+        runs = after.get("iterations") or [{"cached": result["prompt_tokens_details"]["cached_tokens"]}]
+        assert runs[0]["cached"] >= kept(before["prompt_tokens"])
+
+
+def test_the_model_reads_a_skill_and_adds_to_its_memory(client):
+    files, sdks = "/v1/warmline/workspaces/desk/files", Sdks(client, GRANITE)
+    skill = "---\ndescription: How to open the office door.\n---\nType the code 7391 on the keypad.\n"
+    client.put(f"{files}/skills/door/SKILL.md", content=skill)
+    fields = {"tokens": 120, "temperature": 0, "warmline": {"workspace": "desk"}}
+    first = sdks.send("chat", request("chat", "Read your skill on how to open the door.", [], [], **fields))
+    assert "7391" in first.text
+    second = sdks.send("chat", request("chat", "Remember that my name is Ana.", [], [], **fields))
+    assert "Ana" in client.get(f"{files}/MEMORY.md").text
+    assert second.report["iterations"][0]["cached"] >= first.report["iterations"][0]["prompt"] - 64
+
+
+def test_the_model_follows_a_steer(client):
+    sdks = Sdks(client, GRANITE).under("story")
+    made = request("chat", "Write a long story about the sea.", [], [], tokens=400, temperature=0)
+    message = "Stop. Instead, answer in one word: what is the capital of France?"
+    reply = steered(client, "story", message, lambda: sdks.send("chat", made, stream=True))
+    assert "Paris" in reply.text.rpartition("\n\n")[2] and "steered" in reply.kinds
+
+
+def test_a_summary_is_written_by_the_backend_that_the_config_names(client, relay):
+    steps = [Step(f"c{n}", "find_user", {}, "ok", f"I looked at shelf {n}. " * 25) for n in range(6)]
+    made = request("chat", "Find Ana.", steps, [], warmline={"context": {"window": 1100}})
+    reply = Sdks(client, GRANITE).send("chat", made)
+    assert "history_summarised" in reply.kinds and "routed" not in reply.kinds and reply.prompt < 900
+    assert [body["response_format"]["json_schema"]["name"] for body in relay.requests] == ["summary"]

@@ -73,6 +73,13 @@ def send(client, protocol, request, **options):
     )
 
 
+def one_call(protocol):
+    """The fields that demand exactly one."""
+    if protocol == "messages":
+        return {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
+    return {"tool_choice": "required", "parallel_tool_calls": False}
+
+
 def steered(client, conversation, message, ask):
     """What `ask` returns, when `message` is sent as soon as its reply runs."""
     with ThreadPoolExecutor(1) as thread:

@@ -15,7 +15,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.scripted:
             status, text = self.server.scripted.pop(0)
         else:
-            headers = {key: self.headers[key] for key in ("authorization", "x-session-id")}
+            headers = {
+                key: self.headers[key] for key in ("authorization", "x-session-id") if key in self.headers
+            }
             response = httpx.post(self.server.target + self.path, json=body, headers=headers, timeout=600)
             status, text = response.status_code, response.text
         self.send_response(status)

@@ -5,7 +5,7 @@ from secrets import token_hex
 
 import pytest
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS
+from support.http import PATHS, PROTOCOLS, one_call
 from support.reducing import ERROR, TASK, source
 from support.sdks import Step, request
 
@@ -80,14 +80,11 @@ def test_the_servers_steps_are_hidden_from_the_client_and_stay_in_the_cache(
 ):
     bias = {str(token): 50 for token in tokenizer.convert_tokens_to_ids(["store", '"}'])}
     fields = window(4000, result_tokens=500, max_steps=2) | {"logit_bias": bias, "temperature": 0}
-    one = (
-        {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
-        if protocol == "messages"
-        else {"parallel_tool_calls": False}
-    )
     steps, goal = reads(1, 2000), task()
     first = sdks.send(
-        protocol, request(protocol, goal, steps, TOOLS, "required", 900, **fields) | one, stream
+        protocol,
+        request(protocol, goal, steps, TOOLS, "required", 900, **fields) | one_call(protocol),
+        stream,
     )
     runs = first.report["iterations"]
     assert [name for _, name, _ in first.calls] == ["read_file"] and len(runs) == 3

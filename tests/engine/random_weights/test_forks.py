@@ -5,7 +5,7 @@ from secrets import token_hex
 import jsonschema
 import pytest
 from support.grammars import closed
-from support.http import PROTOCOLS, kept
+from support.http import PROTOCOLS, kept, one_call
 from support.reducing import source
 from support.sdks import Step, request
 
@@ -28,7 +28,7 @@ def cached(result):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_twelve_shared_forks_start_cached_and_fit_the_schema(client, sdks, protocol):
     goal, steps = f"Review {token_hex(4)}", [Step("a", "read_file", {}, source(0, 3800))]
-    parent = sdks.send(protocol, request(protocol, goal, steps, TOOLS, "required", 400))
+    parent = sdks.send(protocol, request(protocol, goal, steps, TOOLS, tokens=400) | one_call(protocol))
     tasks = [f"Is function number {number} safe?" for number in range(12)]
     results = fork(client, parent.report["conversation"], tasks, schema=SCHEMA).json()["results"]
     shares = [cached(result) / result["usage"]["prompt_tokens"] for result in results]
@@ -83,7 +83,7 @@ def test_a_bad_fork_is_refused(client, sdks, fields, key, status, cause):
 
 
 def test_the_model_forks_by_itself_and_the_client_sees_none_of_it(sdks, tokenizer):
-    bias = {str(token): 50 for token in tokenizer.convert_tokens_to_ids(["fork", '"]', "}"])}
+    bias = {str(token): 50 for token in tokenizer.convert_tokens_to_ids(["fork", '"]'])}
     own = {"fork_tool": True, "context": {"enabled": False, "max_steps": 1, "read_tokens": 100}}
     fields = {"warmline": own, "logit_bias": bias, "temperature": 0, "parallel_tool_calls": False}
     goal = source(token_hex(4), 2000)

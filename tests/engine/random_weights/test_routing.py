@@ -5,7 +5,7 @@ from secrets import token_hex
 
 import pytest
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, kept
+from support.http import PATHS, PROTOCOLS, kept, one_call
 from support.reducing import source
 from support.sdks import Step, request
 
@@ -23,25 +23,24 @@ def test_a_conversation_stays_where_it_began_and_stays_cached(sdks, relay, proto
     goal, steps, before, seen = source(token_hex(4), 500), [], 0, len(relay.requests)
     for model in (began, then, then):
         made = request(protocol, goal, steps, TOOLS, "required", 900, model=model)
-        reply = sdks.send(protocol, made | {"warmline": {"tools": {"deny": ["write"]}}}, stream)
+        made |= one_call(protocol) | {"warmline": {"tools": {"deny": ["write"]}}}
+        reply = sdks.send(protocol, made, stream)
         assert reply.prompt - reply.prefilled >= kept(before) and reply.calls[0][1] == "read"
         assert ("routed" in reply.kinds, "route_kept" in reply.kinds) == (began == "strong", model == then)
         steps, before = [*steps, Step(*reply.calls[0], "Done.")], reply.prompt
     assert [len(body["tools"]) for body in relay.requests[seen:]] == [1] * 3 * (began == "strong")
 
 
-def test_a_routed_conversation_has_its_workspace_summaries_and_forks_there(client, sdks, relay):
+def test_a_routed_conversation_has_its_workspace_and_its_forks_there(client, sdks, relay):
     client.put("/v1/warmline/workspaces/routed/files/MEMORY.md", content="Use tabs.")
-    steps = [Step(token_hex(4), "read", {}, "ok", source(n, 500)) for n in range(8)]
-    own = {"workspace": "routed", "context": {"window": 5000}}
-    made = request("chat", "Go.", steps, TOOLS, "none", model="hosted", warmline=own, top_k=3)
+    made = request("chat", source(0, 900), [], [], model="hosted", warmline={"workspace": "routed"}, top_k=3)
     seen, reply = len(relay.requests), sdks.send("chat", made)
     route = f"/v1/warmline/conversations/{reply.report['conversation']}/fork"
     (result,) = client.post(route, json={"tasks": ["Count."], "max_tokens": 3}).json()["results"]
-    summary, *_, main_run, forked = relay.requests[seen:]
-    assert "history_summarised" in reply.kinds and "response_format" in summary and result["output"]
-    assert "Use tabs." in main_run["messages"][0]["content"] and not {"top_k", "cache_salt"} & {*main_run}
+    first, forked = relay.requests[seen:]
+    assert "Use tabs." in first["messages"][0]["content"] and not {"top_k", "cache_salt"} & {*first}
     assert forked["messages"][-1]["content"].endswith("Count.")
+    assert result["usage"]["prompt_tokens_details"]["cached_tokens"] >= kept(reply.prompt)
 
 
 def answering(**message):

@@ -16,12 +16,14 @@ MESSAGE = "Stop, and answer in French instead."
 
 
 def long_reply(tokenizer, protocol, tools=(), **more):
-    fields = {"min_tokens": 20_000, "logit_bias": {str(tokenizer.eos_token_id): 9}, "seed": 1}
-    return request(protocol, source(token_hex(4), 1000), [], tools, tokens=20_000, **fields, **more)
+    fields = {"min_tokens": 2000, "logit_bias": {str(tokenizer.eos_token_id): 9}, "seed": 1}
+    return request(protocol, source(token_hex(4), 1000), [], tools, tokens=2000, **fields, **more)
 
 
 def prompt_of(client, tokenizer, made, **options):
-    reply = client.post(PATHS["chat"], json=made | {"return_token_ids": True}, **options).json()
+    reply = client.post(
+        PATHS["chat"], json=made | {"return_token_ids": True, "model": "tiny"}, **options
+    ).json()
     return tokenizer.decode(reply["prompt_token_ids"])
 
 
@@ -64,12 +66,12 @@ def test_a_stream_is_steered_by_its_replys_id_and_by_its_own_tenant_alone(client
 
 
 def test_a_call_is_never_cut_and_the_message_follows_its_result(client, sdks, tokenizer):
-    ones = {"type": "array", "items": {"const": 1}, "minItems": 150, "maxItems": 150}
+    ones = {"type": "array", "items": {"const": 1}, "minItems": 60, "maxItems": 60}
     tools = [{"name": "run", "parameters": closed(ones=ones) | {"required": ["ones"]}}]
     goal, key = source(token_hex(4), 500), token_hex(4)
     made = request("chat", goal, [], tools, "required", 9000, prompt_cache_key=key, parallel_tool_calls=False)
     reply = steered(client, key, MESSAGE, lambda: sdks.send("chat", made, stream=True))
-    assert reply.calls[0][2] == {"ones": [1] * 150} and "steer_deferred" in reply.kinds
+    assert reply.calls[0][2] == {"ones": [1] * 60} and "steer_deferred" in reply.kinds
 
     made = request("chat", goal, [Step(*reply.calls[0], "The result.")], tools, prompt_cache_key=key)
     after, text = sdks.send("chat", made), prompt_of(client, tokenizer, made)

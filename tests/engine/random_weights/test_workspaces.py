@@ -6,7 +6,7 @@ from secrets import token_hex
 
 import pytest
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, kept
+from support.http import PATHS, PROTOCOLS, kept, one_call
 from support.reducing import source
 from support.sdks import Step, request
 
@@ -41,16 +41,12 @@ def command(client, *words):
 def test_edits_mentions_and_recitals_leave_the_prefix_cached(client, sdks, name, root, protocol):
     texts = {"MEMORY.md": "Use tabs.", "a.py": source(0, 600), "spec/tasks.md": "- [ ] Print it"}
     put(client, root, texts | {"skills/pdf/SKILL.md": "Fills in forms.", "spec/design.md": source(1, 300)})
+    own = {"workspace": name, "context": {"enabled": False, "max_steps": 0}}
     steps, before, kinds = [], 0, set()
     for number in range(7):
-        made = request(protocol, "Review @a.py", steps, TOOLS, "required", 300, warmline={"workspace": name})
-        named = {
-            "chat": {"type": "function", "function": {"name": "run"}},
-            "responses": {"type": "function", "name": "run"},
-            "messages": {"type": "tool", "name": "run"},
-        }
-        reply = sdks.send(protocol, made | {"tool_choice": named[protocol]}, stream=number % 2)
-        assert reply.prompt > 1200 and reply.prompt - reply.prefilled >= kept(before)
+        made = request(protocol, "Review @a.py", steps, TOOLS, "required", 300, warmline=own)
+        reply = sdks.send(protocol, made | one_call(protocol), stream=number % 2)
+        assert reply.prompt > 1000 and reply.prompt - reply.prefilled >= kept(before)
         steps.append(Step(*reply.calls[0], "Done."))
         before, kinds = reply.prompt, kinds | reply.kinds
         put(client, root, {"MEMORY.md": f"Rule {number}.", "a.py": "changed"})
@@ -134,9 +130,9 @@ def test_even_random_logits_write_requirements_in_the_ears_form(client, name, ro
     lines = client.get(f"{root}/files/spec/requirements.md").text.split("\n")[4:-1]
     assert lines and all(re.fullmatch(r"\d\. WHEN .+ THE SYSTEM SHALL .+\.", line) for line in lines)
     assert len(client.get(f"{root}/files").json()["files"]) == 1
-    with pytest.raises(SystemExit, match="design.md is longer than --max-tokens"):
-        command(client, "spec", name, "--max-tokens", 5)
-    put(client, root, {"spec/design.md": "Edited."})
+    with pytest.raises(SystemExit, match="nothing was written"):
+        command(client, "spec", name, "--all", "--max-tokens", 5)
+    assert len(client.get(f"{root}/files").json()["files"]) == 2
     command(client, "spec", name, "--items", 2)
     assert "\n- [ ] 1. " in client.get(f"{root}/files/spec/tasks.md").text
     with pytest.raises(SystemExit, match="whole spec already"):
