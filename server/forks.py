@@ -119,6 +119,7 @@ def _opening(parent: Parent, tasks: Tasks, text: str, backend: Backend) -> tuple
     rules = _rules(tasks, [tool.name for tool in reading if turn.tools != reading])
     task = replace(task, role=backend.interjecting_role(turn), parts=(*task.parts[:-1], f"{rules}{text}"))
     sampling = {key: turn.sampling.get(key) for key in _INHERITED}
+    sampling["thinking_token_budget"] = tasks.max_tokens // 2
     if tasks.schema is not None:
         sampling["response_format"] = {
             "type": "json_schema",

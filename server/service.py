@@ -16,7 +16,7 @@ from warmline.server.context.definitions import FORK
 from warmline.server.context.store import Store
 from warmline.server.context.tools import ServerTools
 from warmline.server.context.window import Question, Window
-from warmline.server.context.workspace.briefing import briefing
+from warmline.server.context.workspace.briefing import briefed
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.forks import Forks
 from warmline.server.joining import Joined
@@ -147,9 +147,7 @@ class Service:
         if self._router.has_aliases:
             turn = await self.blocking(self._router.settled, turn)
         if name := self._config.workspace if options.workspace is None else options.workspace:
-            turn = replace(
-                turn, briefing=await self.blocking(briefing, self.workspaces.get(turn.tenant, name))
-            )
+            turn = await self.blocking(briefed, turn, self.workspaces.get(turn.tenant, name))
         if self._runner.sizes is None:
             if name or options.fork_tool or (turn.edits.summarising and turn.edits.summarising.now):
                 raise Refusal(

@@ -1,4 +1,4 @@
-"""Places a steering message that came too late for its reply."""
+"""Steering messages in a window. The client's history holds none of them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +6,22 @@ from itertools import takewhile
 
 from warmline.server.turn import Message
 
-DEFERRED = "steer_deferred"
+STEERED, DEFERRED = "steered", "steer_deferred"
+
+
+def latest(window: Sequence[Message]) -> list[str]:
+    """The words of those since the user's last turn."""
+    own = (STEERED, DEFERRED)
+    since = takewhile(lambda message: message.role != "user" or message.change in own, reversed(window))
+    return [message.parts[-1] for message in since if message.change in own][::-1]
 
 
 def joined(known: Sequence[Message], new: Sequence[Message]) -> tuple[Message, ...]:
-    """It follows the results of the reply's calls, and joins the user's next message if there is one."""
+    """A deferred one follows the results of the reply's calls, and joins the user's next message."""
     if not (known and new and known[-1].change == DEFERRED):
         return (*known, *new)
     results = tuple(takewhile(lambda message: message.role == "tool", new))
-    message, rest = replace(known[-1], change="steered"), new[len(results) :]
+    message, rest = replace(known[-1], change=STEERED), new[len(results) :]
     if (
         rest and rest[0].role == message.role and not rest[0].media
     ):  # many templates demand that roles alternate

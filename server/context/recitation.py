@@ -14,13 +14,17 @@ _TITLES = ("content", "step", "title", "task", "text", "description")
 _CLOSED = {"completed", "complete", "done", "cancelled", "canceled", "skipped"}
 
 
-def recited(history: Sequence[Message], start: int, every: int) -> Iterator[Message]:
+def recited(
+    history: Sequence[Message], start: int, every: int, steered: Sequence[str] = ()
+) -> Iterator[Message]:
     """The history from `start`, with a recitation after the results of every so many steps.
 
     Each depends only on the messages before it, so it is in the same place in every later turn.
+    `steered` is what the user added before `start`, which the history doesn't hold.
     """
     goal, items, steps = list[str](), list[str](), 0
     for index, message in enumerate(history):
+        goal += steered if index == start else ()
         if message.role == "user" and (words := _own_words(message)):
             goal = [words] if len(words) >= _WHOLE_REQUEST else [*goal[:1], words]
             steps = 0

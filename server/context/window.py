@@ -88,7 +88,9 @@ class Window:
         history = tuple(variation.varied(history)) if settings.vary else history
         new = history[covered:]
         if settings.recite_every:
-            new = tuple(recitation.recited(history, covered, settings.recite_every))
+            new = tuple(
+                recitation.recited(history, covered, settings.recite_every, interjections.latest(known))
+            )
         self.messages = interjections.joined(known, self._with_files(new))
 
     def _with_files(self, messages: Sequence[Message]) -> Sequence[Message]:
@@ -213,7 +215,7 @@ class Window:
     def steer(self, texts: Sequence[str], role: Role, deferred: bool) -> None:
         """A `deferred` message came too late for this reply, and the model sees it in the next."""
         (message,) = self._with_files([Message("user", ("\n\n".join(texts),), where="reply")])
-        change = Change(interjections.DEFERRED if deferred else "steered", "reply")
+        change = Change(interjections.DEFERRED if deferred else interjections.STEERED, "reply")
         self.messages += (replace(message, role=role, change=change.kind),)
         self._holds_reply = True
         self.notices += [change] * deferred

@@ -147,7 +147,7 @@ def test_files_as_people_save_them_brief_alike(home, saved):
     clean = briefing(filled(home.get("", "clean"), texts))
     other = {path.lower() if path == "MEMORY.md" else path: saved(text) for path, text in texts.items()}
     assert briefing(filled(home.get("", "other"), other)).text == clean.text
-    assert "- skills/pdf/SKILL.md: Fills in PDF forms.\n" in clean.text and "qpdf" not in clean.text
+    assert "- Fills in PDF forms. To use it" in clean.text and "qpdf" not in clean.text
     assert clean.text.endswith("- 1. Parse\n- 3. Test")
 
 

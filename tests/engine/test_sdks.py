@@ -207,8 +207,8 @@ def test_the_model_follows_a_steer(client):
 
 
 def test_a_summary_is_written_by_the_backend_that_the_config_names(client, relay):
-    steps = [Step(f"c{n}", "find_user", {}, "ok", f"I looked at shelf {n}. " * 25) for n in range(6)]
-    made = request("chat", "Find Ana.", steps, [], warmline={"context": {"window": 1100}})
+    steps = [Step(f"c{n}", "find_user", {}, "ok", f"I looked at shelf {n}. " * 25) for n in range(8)]
+    made = request("chat", "Find Ana.", steps, [], warmline={"context": {"window": 1700}})
     reply = Sdks(client, GRANITE).send("chat", made)
-    assert "history_summarised" in reply.kinds and "routed" not in reply.kinds and reply.prompt < 900
+    assert "history_summarised" in reply.kinds and "routed" not in reply.kinds and reply.prompt < 1200
     assert [body["response_format"]["json_schema"]["name"] for body in relay.requests] == ["summary"]

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from support.rig import BLOCKS, Rig
 
+from warmline.scheduler.hints import INTERRUPTED
+
 pytestmark = pytest.mark.slow
 
 SPECS = ["full", "sliding", "full and sliding", "full and mamba"]
@@ -108,6 +110,22 @@ def test_a_retry_after_a_timeout_keeps_what_was_computed():
         rig.step()
     rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
     assert len(rig.scheduler.admission.leases) == 0 and rig.serve("long", 800) == 384
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_reply_that_is_stopped_to_steer_keeps_its_blocks_from_cold_requests(is_async):
+    from vllm.v1.request import RequestStatus
+
+    rig = Rig(is_async=is_async)
+    request, _ = rig.add("steered", 500, output=100, lease="a"), rig.add("busy", 100, output=60)
+    cold = rig.add("cold", 800, may_return=True)
+    for _ in range(10):
+        rig.step()
+    for name in (INTERRUPTED + "a", request.request_id):
+        rig.scheduler.finish_requests([name], RequestStatus.FINISHED_ABORTED)
+    for _ in range(10):
+        rig.step()
+    assert rig.serve("steered", 540, continues="a", history_tokens=500) == 496 and cold.is_finished()
 
 
 def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_leaves_leases_alone():

@@ -1,18 +1,27 @@
 """What a workspace puts in the head of a conversation."""
 
+from dataclasses import replace
+
 from warmline.server.context import recitation
 from warmline.server.context.workspace.files import Workspace
 from warmline.server.context.workspace.meanings import DESIGN, MEMORY, REQUIREMENTS, TASKS
-from warmline.server.turn import Briefing
+from warmline.server.turn import Briefing, Change, Turn
 
-_SKILLS = "Your skills. When one fits the task, first read its file with store_read"
 _TASKS = f"Still open in {TASKS}"
+
+
+def briefed(turn: Turn, workspace: Workspace) -> Turn:
+    """A mistyped name is an empty workspace, so the reply says so."""
+    missing = [Change("workspace_empty", workspace.name)] * (not workspace.exists)
+    return replace(turn, briefing=briefing(workspace), changes=(*turn.changes, *missing))
 
 
 def briefing(workspace: Workspace) -> Briefing:
     """What changes most often comes last, so that new conversations share the rest."""
+    # A small model finds the file only if each line spells out the call.
+    skills = (f'- {line} To use it, call store_read with name "{path}".' for path, line in workspace.skills())
     sections = {
-        _SKILLS: "\n".join(f"- {path}: {line}" for path, line in workspace.skills()),
+        "Your skills": "\n".join(skills),
         f"The requirements ({REQUIREMENTS})": workspace.text(REQUIREMENTS),
         f"The design ({DESIGN})": workspace.text(DESIGN),
         f"Your memory ({MEMORY})": workspace.text(MEMORY),

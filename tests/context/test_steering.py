@@ -1,0 +1,45 @@
+"""Where a steering message stands in later turns, and which reply it goes to."""
+
+import pytest
+from support.agent import tool, user
+from support.reducing import Reducing, call
+
+from warmline.server.steering import Inboxes
+from warmline.server.turn import Message, Refusal, Turn
+
+WORDS = "Skip the tests folder."
+
+
+def deferred(agent, reply):
+    agent.open()
+    agent.run(reply)
+    agent.window.steer([WORDS], "user", deferred=True)
+    agent.window.close(reply)
+    agent.history.append(reply)
+
+
+def test_a_late_message_joins_the_next_one_for_a_template_that_demands_turns(tmp_path):
+    agent = Reducing(tmp_path, "strict", enabled=False)
+    deferred(agent, Message("assistant", ("It ran out of",)))
+    agent.history.append(user("Go on."))
+    assert f"{WORDS}\nGo on." in agent.step("ok").text
+
+
+def test_a_recitation_does_not_undo_a_steer(tmp_path):
+    agent, reply = Reducing(tmp_path, recite_every=3), Message("assistant", calls=(call("run"),))
+    deferred(agent, reply)
+    agent.history.append(Message("tool", ("ok",), call_id=reply.calls[0].id))
+    served = [agent.step("ok") for _ in range(4)]
+    assert served[-1].text.count(WORDS) == 2 and not any(one.miss for one in served)
+
+
+def test_a_conversations_id_means_the_agents_reply_and_nothing_stays_behind():
+    inboxes, words = Inboxes(), (user("Hi"),)
+    with (
+        inboxes.open(Turn(words, (tool("a"),), conversation="c"), "agent"),
+        inboxes.open(Turn(words, conversation="c", sampling={"n": 2}), "title") as title,
+    ):
+        assert inboxes.find("", "c").reply_id == "agent" and inboxes.find("other", "c") is None
+        with pytest.raises(Refusal, match="several choices"):
+            title.post(WORDS)
+    assert not any(inboxes.find("", name) for name in ("c", "agent", "title"))
