@@ -27,7 +27,15 @@ def free_port() -> int:
 
 @contextmanager
 def running(command: Sequence[str], log_path: Path, cwd: Path | None = None) -> Iterator[str]:
-    """The URL of a healthy server. Raises RuntimeError with the end of its log if it doesn't start."""
+    with started(command, log_path, cwd) as (url, _):
+        yield url
+
+
+@contextmanager
+def started(
+    command: Sequence[str], log_path: Path, cwd: Path | None = None
+) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
+    """A healthy server and its URL. Raises RuntimeError with the end of its log if it doesn't start."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with log_path.open("w") as log:
@@ -41,7 +49,7 @@ def running(command: Sequence[str], log_path: Path, cwd: Path | None = None) -> 
                     tail = log_path.read_text(errors="replace")[-3000:]
                     raise RuntimeError(f"the server did not start. {log_path} ends:\n{tail}")
                 time.sleep(0.5)
-            yield url
+            yield url, process
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from warmline.server.config import describe
-from warmline.server.recording import read_recording
+from warmline.server.recording import KEPT_HEADERS, read_recording
 
 Json = dict[str, Any]
 
@@ -20,10 +20,6 @@ _WORDS = (  # one token each, in the tokenizers that we know
     "price did not match so support will check each record before any refund is paid back to this customer"
 ).split()
 _AREAS = ("order", "invoice", "ticket", "customer", "shipment", "refund")
-_KEPT_HEADERS = {
-    *("x-session-id", "session-id", "thread-id", "x-claude-code-session-id", "x-claude-code-agent-id"),
-    *("anthropic-version", "anthropic-beta"),
-}
 
 
 @dataclass(frozen=True)
@@ -141,7 +137,7 @@ def replayed(path: Path) -> list[Conversation]:
     conversations = []
     for file in files_in(path, ".jsonl", ".json"):
         if file.suffix.lower() != ".json":
-            conversations.append(_recorded(file))
+            conversations += _recorded(file)
         elif file.name.lower() != "tools.json":
             conversations += _runs(file)
     if not any(conversations):
@@ -149,13 +145,15 @@ def replayed(path: Path) -> list[Conversation]:
     return [steps for steps in conversations if steps]
 
 
-def _recorded(file: Path) -> Conversation:
-    """A recording's own keys are never sent on."""
-    return [
-        Step(request.body, request.path, {k: v for k, v in request.headers.items() if k in _KEPT_HEADERS})
-        for request in read_recording(file)
-        if not request.path.endswith("count_tokens")
-    ]
+def _recorded(file: Path) -> list[Conversation]:
+    """Lines that name no conversation are one. A recording's own keys are never sent on."""
+    conversations: dict[tuple[str, str], Conversation] = {}
+    for request in read_recording(file):
+        if not request.path.endswith("count_tokens"):
+            kept = {name: value for name, value in request.headers.items() if name in KEPT_HEADERS}
+            steps = conversations.setdefault((request.tenant, request.conversation), [])
+            steps.append(Step(request.body, request.path, kept))
+    return list(conversations.values())
 
 
 def _runs(file: Path) -> list[Conversation]:

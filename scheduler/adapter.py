@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 from warmline.scheduler.cache import Cache
 from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
-from warmline.scheduler.hints import INTERRUPTED, Hints
+from warmline.scheduler.hints import INTERRUPTED, RELEASE, Hints
 from warmline.scheduler.lineup import Lane, Ticket
 from warmline.scheduler.masks import Masks
 from warmline.scheduler.policy import Policy
@@ -56,6 +56,7 @@ class WarmlineScheduler(Scheduler):
         self.waiting = LineupQueue(self.admission.lineup, self._tickets)
         self.kv_cache_manager: Any = GatedManager(self.kv_cache_manager, self._may_start, self._may_retry)
         self.scheduler_config: Any = copy.copy(self.scheduler_config)  # we set its chunk limit step by step
+        self._publish()
 
     def add_request(self, request: Any) -> None:
         if request.request_id in self.requests:  # more input for a request that streams it
@@ -166,8 +167,7 @@ class WarmlineScheduler(Scheduler):
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
             self._mark(self.requests[request_id])
-        if self._gauges:
-            self._gauges.write(self.admission.figures())
+        self._publish()
         return outputs
 
     def _mark(self, request: Any) -> None:
@@ -176,20 +176,28 @@ class WarmlineScheduler(Scheduler):
         while pending and pending[0][0] <= _computed(request):
             tokens, ttl = pending.pop(0)
             if (prefix := self._cache.prefix(request, tokens)).blocks:
-                tenant = self._hints[request.request_id].tenant
-                self.admission.mark(prefix.blocks[-1], tenant, prefix, ttl, self._clock())
+                hints = self._hints[request.request_id]
+                self.admission.mark(prefix.blocks[-1], hints, prefix, ttl, self._clock())
         if pending:
             self._unmarked[request.request_id] = pending
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, *args: Any, **kwargs: Any) -> Any:
-        """An abort carries nothing but ids, so a made-up id announces one that is no farewell."""
+        """Our front end's signals arrive among the ids."""
         if not isinstance(request_ids, str | None):
             request_ids = list(request_ids)
-            if leases := {
-                name.removeprefix(INTERRUPTED) for name in request_ids if name.startswith(INTERRUPTED)
-            }:
-                self._interrupted |= {name for name, hints in self._hints.items() if hints.lease in leases}
-        return super().finish_requests(request_ids, *args, **kwargs)
+            for name in request_ids:
+                if name.startswith(INTERRUPTED):
+                    lease = name.removeprefix(INTERRUPTED)
+                    self._interrupted |= {own for own, hints in self._hints.items() if hints.lease == lease}
+                elif name.startswith(RELEASE):
+                    self.admission.forget(*name.removeprefix(RELEASE).split(":", 1))
+        finished = super().finish_requests(request_ids, *args, **kwargs)
+        self._publish()
+        return finished
+
+    def _publish(self) -> None:
+        if self._gauges:
+            self._gauges.write(self.admission.figures())
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         hints = self._hints[request.request_id]

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 SERIES = {
+    "pool_blocks": "KV blocks in all",
+    "free_blocks": "KV blocks that no request and no lease holds",
     "leases": "Leases held",
     "leased_blocks": "Distinct KV blocks under a lease",
     "lease_blocks_given_up_total": "Blocks taken from leases to make room",

@@ -6,7 +6,9 @@ from typing import Any
 from warmline.kernels.grammar import Grammar
 
 ACTION = "warmline"
-INTERRUPTED = "warmline.interrupted:"  # with a lease, it is sent as the id of a request to abort
+# An abort carries nothing but ids, so these begin made-up ones. vLLM gives a client's ids other beginnings.
+INTERRUPTED = "warmline.interrupted:"  # a lease follows, whose request is about to be aborted and will go on
+RELEASE = "warmline.release:"  # a tenant and a conversation follow
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,7 @@ class Hints:
 
 
 _NONE = Hints()
+
+
+def release_signal(tenant: str, conversation: str) -> str:
+    return f"{RELEASE}{tenant}:{conversation}"

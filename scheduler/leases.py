@@ -44,6 +44,7 @@ class Lease:
     rank: Rank  # once it is no longer due
     expires: float
     due_until: float | None = None
+    conversation: str = ""  # if it is of one alone
 
     @property
     def standing(self) -> Rank:
@@ -71,6 +72,9 @@ class Leases:
 
     def get(self, key: Hashable) -> Lease | None:
         return self._leases.get(key)
+
+    def items(self) -> list[tuple[Hashable, Lease]]:
+        return list(self._leases.items())
 
     def grant(self, key: Hashable, lease: Lease) -> None:
         """Replaces any lease under `key`."""

@@ -99,30 +99,38 @@ class Policy:
         self.lineup.remove(ticket)
         self.leases.release(ticket)
 
-    def mark(self, key: Hashable, tenant: str, prefix: Prefix, ttl_s: float, now: float) -> None:
+    def mark(self, key: Hashable, hints: Hints, prefix: Prefix, ttl_s: float, now: float) -> None:
         """`key` stands for the prefix, so marking it again renews one lease."""
         known = self.leases.get(key)
         expires = max(now + ttl_s, known.expires if known else now)
-        self.leases.grant(key, Lease(tenant, prefix.blocks, Rank.MARKED, expires))
+        owner = "" if known and known.conversation != hints.conversation else hints.conversation
+        self.leases.grant(key, Lease(hints.tenant, prefix.blocks, Rank.MARKED, expires, conversation=owner))
 
     def finished(self, hints: Hints, prefix: Prefix, tool: str, now: float) -> None:
         """`tool` is the one that the reply called, or empty."""
         self.returns.paused(hints.lease, hints.tenant, tool, now)
         hold = self.returns.hold_s(hints.tenant, tool, self._pool.size * self._block_tokens)
-        rank = Rank.LATE if tool else Rank.IDLE
-        self.leases.grant(
-            hints.lease, Lease(hints.tenant, prefix.blocks, rank, now + TURN_SECONDS, now + hold)
-        )
+        self._lease_turn(hints, prefix, Rank.LATE if tool else Rank.IDLE, now, hold)
 
     def interrupted(self, hints: Hints, prefix: Prefix, now: float) -> None:
         """The front end has stopped a reply to steer it, and sends the next run at once."""
-        self.leases.grant(
-            hints.lease, Lease(hints.tenant, prefix.blocks, Rank.IDLE, now + TURN_SECONDS, now + _RESUME_S)
-        )
+        self._lease_turn(hints, prefix, Rank.IDLE, now, _RESUME_S)
+
+    def _lease_turn(self, hints: Hints, prefix: Prefix, rank: Rank, now: float, hold_s: float) -> None:
+        lease = Lease(hints.tenant, prefix.blocks, rank, now + TURN_SECONDS, now + hold_s, hints.conversation)
+        self.leases.grant(hints.lease, lease)
+
+    def forget(self, tenant: str, conversation: str) -> None:
+        """A breakpoint that another conversation has marked too stays until it expires."""
+        for key, lease in self.leases.items():
+            if (lease.tenant, lease.conversation) == (tenant, conversation):
+                self.leases.release(key)
 
     def figures(self) -> dict[str, float]:
         warm = self.lineup.lanes[Lane.WARM]
         return {
+            "pool_blocks": self._pool.size,
+            "free_blocks": self._pool.free(),
             "leases": len(self.leases),
             "leased_blocks": self.leases.blocks,
             "lease_blocks_given_up_total": self.leases.given_up,

@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from warmline.server.inspector.run import Run
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.planner import Plan
 from warmline.server.reply import End, Event
@@ -28,6 +29,7 @@ class Order:
     window: int | None = None  # that the prompt is kept within, if not the model's own
     uncut: Plan | None = None  # of the same history, if the server has just cut it
     inbox: Inbox | None = None  # a message there stops the run at a safe point
+    run: Run = field(default_factory=Run)
 
 
 class Backend(Protocol):

@@ -49,6 +49,9 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--data-dir", type=Path, metavar="DIR", help="for workspaces, offloaded text and vLLM's compile cache"
     )
+    parser.add_argument(
+        "--record", type=Path, metavar="FILE.jsonl", help="add each served request, for explain and bench"
+    )
     parser.add_argument("--vllm-help", action="store_true", help="list vLLM's flags")
     args, rest = parser.parse_known_args(argv)
     try:
@@ -64,7 +67,7 @@ def run(argv: Sequence[str]) -> None:
     from warmline.server.engine.launch import serve
 
     config = config.model_copy(update={"prefix": args.prefix or config.prefix})
-    serve(["--help=all"] if args.vllm_help else rest, config, args.data_dir)
+    serve(["--help=all"] if args.vllm_help else rest, config, args.data_dir, args.record)
 
 
 if __name__ == "__main__":

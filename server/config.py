@@ -110,6 +110,15 @@ class WorkspaceSettings(Section):
     recite_every: int = Field(default=5, ge=0)
 
 
+class ServerSettings(Section):
+    max_requests: int = Field(default=2048, gt=0)
+
+
+class InspectorSettings(Section):
+    prompts: bool = True
+    memory_mb: int = Field(default=128, gt=0)
+
+
 class BackendSettings(Section):
     url: str = Field(pattern=r"^https?://[^/\s]")
     model: str
@@ -134,6 +143,8 @@ class Config(Section):
     tools: ToolPolicy = ToolPolicy()
     groups: dict[str, list[str]] = Field(default_factory=dict)
     machines: dict[str, Machine] = Field(default_factory=dict)
+    server: ServerSettings = ServerSettings()
+    inspector: InspectorSettings = InspectorSettings()
     planner: PlannerSettings = PlannerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     mask: MaskSettings = MaskSettings()

@@ -7,16 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from warmline.server.config import load_config
+from warmline.server.planner.miss import ADVICE, lost_tokens
 from warmline.server.planner.template import Template
 from warmline.server.recording import read_recording
 from warmline.server.rehearsal import Rehearsed, rehearse
-
-ADVICE = {
-    "system_changed": "Keep the instructions fixed, and send what changes as a later message.",
-    "tools_changed": "Send the same tools in the same order at every turn, and narrow them with tool_choice.",
-    "messages_changed": "Only append to the history. If it must be trimmed, trim rarely and deeply.",
-    "template": "The chat template rewrites an earlier turn. Most often it drops reasoning.",
-}
 
 
 def run(argv: Sequence[str]) -> None:
@@ -68,28 +62,25 @@ def totals(turns: Sequence[Rehearsed]) -> dict[str, int]:
         "prompt_tokens": sum(turn.prompt for turn in turns),
         "prefill_tokens": sum(turn.prompt - turn.cached for turn in turns),
         "history_tokens": sum(turn.history for turn in turns),
-        "recomputed_tokens": sum(map(_lost, turns)),
+        "recomputed_tokens": sum(lost_tokens(turn.miss) for turn in turns),
         "refused": sum(bool(turn.refused) for turn in turns),
     }
 
 
-def _lost(turn: Rehearsed) -> int:
-    return turn.miss.tokens if turn.miss and turn.miss.cause != "cold" else 0
-
-
 def _report(places: Sequence[str], stock: Sequence[Rehearsed], ours: Sequence[Rehearsed]) -> Iterator[str]:
     for place, plain, own in zip(places, stock, ours, strict=True):
-        told = own if _lost(own) else plain
+        stock_lost, own_lost = lost_tokens(plain.miss), lost_tokens(own.miss)
+        told = own if own_lost else plain
         if own.refused:
             yield f"{place}  can't be planned: {own.refused!r}\n"
-        elif told.miss and _lost(told):
+        elif told.miss and (stock_lost or own_lost):
             yield f"{place}  {told.miss.cause} at {told.miss.where}"
-            yield from (f"  {sign} {text!r}" for sign, text in zip("-+", told.diff or (), strict=False))
+            if diff := told.diff:
+                yield f"  - {diff.before[-60:] + diff.was[:60]!r}\n  + {diff.before[-60:] + diff.now[:60]!r}"
             kinds = ", ".join(dict.fromkeys(change.kind for change in own.changes))
-            yield f"  Recomputed: {_lost(plain):,} tokens on stock vLLM, {_lost(own):,} on Warmline" + (
-                f" ({kinds})" if kinds and not _lost(own) else ""
-            )
-            yield f"  {ADVICE.get(told.miss.cause, '')}\n"
+            means = f" ({kinds})" if kinds and not own_lost else ""
+            yield f"  Recomputed: {stock_lost:,} tokens on stock vLLM, {own_lost:,} on Warmline{means}"
+            yield f"  {ADVICE[told.miss.cause]}\n"
     yield f"{len(places)} requests, with a cache that never evicts:"
     for name, turns in (("stock vLLM", stock), ("Warmline", ours)):
         total = totals(turns)

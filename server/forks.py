@@ -22,7 +22,7 @@ from warmline.server.masking.validation import violation
 from warmline.server.parents import Parent
 from warmline.server.reply import Ending, Usage
 from warmline.server.routing import Router
-from warmline.server.runner import on
+from warmline.server.threads import on
 from warmline.server.turn import Call, Json, Message, Refusal, Turn
 
 logger = logging.getLogger("vllm.warmline")

@@ -1,13 +1,12 @@
 """Warmline's series on vLLM's /metrics."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from warmline.scheduler.gauges import SERIES, read_gauges
+from warmline.scheduler.gauges import SERIES
 from warmline.server.reply import Report, Usage
 
 PLANNER_FAULTS = Counter("warmline_planner_faults", "Turns served plainly because planning failed")
@@ -36,10 +35,10 @@ def count(report: Report, usage: Usage) -> None:
 
 
 class SchedulerCollector(Collector):
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, read: Callable[[], dict[str, float]]) -> None:
+        self._read = read
 
     def collect(self) -> Iterator[Metric]:
-        for name, value in read_gauges(self._folder).items():
+        for name, value in self._read().items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield family(f"warmline_{name}", SERIES[name], value)

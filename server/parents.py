@@ -46,5 +46,8 @@ class Parents:
         if not is_side and parent.size <= self._latest.maxsize:
             self._latest[key] = parent
 
+    def forget(self, tenant: str, conversation: str) -> bool:
+        return self._latest.pop((tenant, conversation), None) is not None
+
     def get(self, tenant: str, conversation: str) -> Parent | None:
         return self._latest.get((tenant, conversation))

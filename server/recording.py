@@ -1,4 +1,4 @@
-"""Recorded traffic: one request a line, as JSON with `path`, `body`, and optionally `headers` and `t`."""
+"""Recorded traffic: one request a line, as JSON with the fields of `Recorded`."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,12 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from warmline.server.config import describe
 from warmline.server.turn import Json
 
+# The others may hold keys.
+KEPT_HEADERS = {
+    *("x-session-id", "session-id", "thread-id", "x-claude-code-session-id", "x-claude-code-agent-id"),
+    *("anthropic-version", "anthropic-beta"),
+}
+
 Route = Literal["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"]
 
 
@@ -17,6 +23,8 @@ class Recorded(BaseModel):
     body: Json
     headers: dict[str, str] = Field(default_factory=dict)
     t: float | None = Field(default=None, ge=0, lt=1e10)  # when it was sent, in seconds from any start
+    tenant: str = ""
+    conversation: str = ""
     line: int = 0
 
     @field_validator("path", mode="before")

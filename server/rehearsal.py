@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from os.path import commonprefix
 
 from warmline.server.api.chat import Chat
 from warmline.server.api.common import Exchange
@@ -13,16 +12,13 @@ from warmline.server.api.responses_store import ResponseStore
 from warmline.server.config import Config
 from warmline.server.masking.formats import find_format
 from warmline.server.masking.policy import resolve
-from warmline.server.planner.encoding import readable
-from warmline.server.planner.memory import unchain
-from warmline.server.planner.miss import Miss
-from warmline.server.planner.planner import Limits, Outcome, Plan, Planner
+from warmline.server.planner.miss import Difference, Miss
+from warmline.server.planner.planner import Limits, Outcome, Planner
 from warmline.server.planner.template import Template
 from warmline.server.recording import Recorded
 from warmline.server.turn import Change, Message, Prefix, Refusal, Turn, digest
 
 _CONTEXT = 1 << 22
-_QUOTED = 60  # characters on each side of a difference
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Rehearsed:
     cached: int = 0
     history: int = 0  # tokens in the prompt of the conversation's turn before, up to this one's length
     miss: Miss | None = None
-    diff: tuple[str, str] | None = None  # the two prompts where they part
+    diff: Difference | None = None
     changes: tuple[Change, ...] = ()
     refused: str = ""
 
@@ -41,9 +37,9 @@ class EndlessCache:
         self._block = block
         self._blocks: set[bytes] = set()
 
-    def serve(self, tokens: Sequence[int]) -> int:
+    def serve(self, tenant: str, tokens: Sequence[int]) -> int:
         """How many of the tokens were cached. Afterwards all are."""
-        link, cached = b"", 0
+        link, cached = digest(tenant), 0
         for end in range(self._block, len(tokens) + 1, self._block):
             link = digest(link, repr(list(tokens[end - self._block : end])))
             cached = end if link in self._blocks and end < len(tokens) else cached
@@ -65,15 +61,16 @@ def rehearse(
         try:
             if isinstance(exchange, Refusal):
                 raise exchange
-            turn = replace(exchange.turn, prefix=prefix or exchange.options.prefix or config.prefix)
+            way = prefix or exchange.options.prefix or config.prefix
+            turn = replace(exchange.turn, prefix=way, tenant=request.tenant)
             plan = planner.plan(turn, resolve(turn, exchange.options.tools, config))
         except Refusal as refusal:
             yield Rehearsed(refused=str(refusal))
             continue
-        cached = cache.serve(plan.tokens)
+        cached = cache.serve(turn.tenant, plan.tokens)
         miss = planner.miss(plan, cached)
         history = min(plan.previous.tokens, len(plan.tokens)) if plan.previous else 0
-        yield Rehearsed(len(plan.tokens), cached, history, miss, _diff(plan) if miss else None, plan.changes)
+        yield Rehearsed(len(plan.tokens), cached, history, miss, planner.difference(plan, miss), plan.changes)
         planner.record(plan, Outcome(exchange.id, reply, (), False, cached))
 
 
@@ -100,13 +97,3 @@ def _replies(turns: Sequence[Turn]) -> list[Message]:
             link = link if message.instructs else digest(link, message.identity)
         replies.append(following.get(link, Message("assistant")))
     return replies[::-1]
-
-
-def _diff(plan: Plan) -> tuple[str, str] | None:
-    if plan.previous is None:
-        return None
-    prompts = (unchain(plan.previous.pieces), plan.prompt.pieces)
-    old, new = (readable("".join(piece.text for piece in pieces)) for pieces in prompts)
-    place = len(commonprefix([old, new]))  # noqa: RUF071 (these are texts, not paths)
-    window = slice(max(place - _QUOTED, 0), place + _QUOTED)
-    return old[window], new[window]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -63,6 +64,8 @@ class Remote:
     async def _events(self, order: Order) -> AsyncGenerator[Event, None]:
         turn, body = order.turn, self._body(order.turn, order.mask)
         conversation = turn.conversation or f"conv_{token_hex(12)}"
+        run = order.run
+        run.conversation, run.has_begun = conversation, lambda: run.first_token_at is not None
         if order.inbox:
             order.inbox.answer_to(conversation)
         session = {"x-session-id": digest(turn.tenant, conversation).hex()}  # for a router's cache affinity
@@ -76,6 +79,8 @@ class Remote:
                     raise self._refusal(response.status_code, await response.aread())
                 yield Pending()
                 async for chunk in self._chunks(response, turn.stream):
+                    if turn.stream and not run.has_begun():
+                        run.first_token_at = time.monotonic()
                     for event in assembly.add(chunk, _usage(chunk["usage"])):
                         if isinstance(event, End):
                             self._check(event, names, order.mask)

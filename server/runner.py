@@ -1,14 +1,12 @@
 """One run of the model: plan, compile, generate, record."""
 
-import asyncio
 import logging
+from array import array
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from secrets import token_hex
-from typing import Any, TypeVar
 
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS
@@ -19,6 +17,9 @@ from warmline.server.context.health import Health, assess
 from warmline.server.context.sizes import Sizes
 from warmline.server.engine.generation import Engine, Job
 from warmline.server.engine.tap import Brake, Tap
+from warmline.server.hinting import hints_for
+from warmline.server.inspector.run import Run
+from warmline.server.inspector.sight import Sight, Stretch, sight_of
 from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
@@ -27,11 +28,10 @@ from warmline.server.planner import roles
 from warmline.server.planner.briefing import inlined
 from warmline.server.planner.planner import Outcome, Plan, Planner
 from warmline.server.reply import Diagnosis, End, Event, Report, Start
+from warmline.server.threads import on
 from warmline.server.turn import Change, Json, Message, Refusal, Role, Turn
 
 logger = logging.getLogger("vllm.warmline")
-
-T = TypeVar("T")
 
 # Fields of vLLM's that ask it to make the prompt in its own way.
 _RENDERS_ITSELF = (
@@ -51,6 +51,7 @@ class _Prepared:
     diagnosis: Diagnosis | None
     changes: tuple[Change, ...]
     health: Future[Health | None]
+    run: Run
 
 
 class Runner:
@@ -73,19 +74,31 @@ class Runner:
             turn=turn if plan else self._as_stock(turn),
             mask=mask,
             tokens=plan.tokens.tolist() if plan else None,
-            hints=_hints(turn, plan, grammar, self._compiler, self._engine.think_tags or ()),
+            hints=hints_for(turn, plan, grammar, self._compiler, self._engine.think_tags or ()),
             reader=self._reader(mask, grammar),
             brake=Brake(order.inbox, partial(self._is_safe, mask)) if order.inbox else None,
         )
         if order.inbox:
             order.inbox.answer_to(job.hints.conversation)
         diagnosis = await on(self._planning, self._diagnose, turn, plan) if turn.compare_with else None
-        health = self._planning.submit(
-            self._assess, plan, order.window or self.longest
-        )  # while the engine works
-        events, tap = await self._engine.start(job, order.caller.request)
-        prepared = _Prepared(job, plan, grammar, diagnosis, changes, health)
+        # It is assessed while the engine works.
+        health = self._planning.submit(self._assess, plan, order.window or self.longest)
+        tap, run = self._engine.tap(job), order.run
+        run.conversation, run.has_begun = job.hints.conversation, tap.has_begun
+        run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)
+        run.defined = tuple(
+            dict.fromkeys([*(plan.view.known if plan else ()), *(t.name for t in turn.tools)])
+        )
+        events = await self._engine.start(job, tap, order.caller.request)
+        prepared = _Prepared(job, plan, grammar, diagnosis, changes, health, run)
         return self._finish(events, tap, prepared, order.caller.reply_id)
+
+    async def forget(self, tenant: str, conversation: str) -> bool:
+        """Releases its leases too. False if the ledger didn't know it."""
+        await self._engine.release(tenant, conversation)
+        return bool(
+            self._planner and await on(self._planning, self._planner.ledger.forget, tenant, conversation)
+        )
 
     def interjecting_role(self, turn: Turn) -> Role:
         """At a user's message some templates drop the reasoning before it, and so lose the cache."""
@@ -211,6 +224,10 @@ class Runner:
     def _record(self, prepared: _Prepared, end: End, tap: Tap, reply_id: str) -> Report:
         plan, miss, health = prepared.plan, None, None
         changes = (*prepared.changes, *_violations(end, prepared.grammar))
+        prepared.run.first_token_at = tap.first_token_at
+        is_shown = self._planner and self._config.inspector.prompts
+        if is_shown and not plan:
+            prepared.run.sight = Sight([Stretch(array("I", tap.prompt))], [])
         if plan and self._planner and not prepared.job.turn.aside:
             try:
                 miss = self._planner.miss(plan, end.usage.cached)
@@ -221,16 +238,15 @@ class Runner:
                     outcome = Outcome(reply_id, ending.message, generated, whole, end.usage.cached)
                     self._planner.record(plan, outcome, TURN_SECONDS if prepared.job.hints.may_return else 0)
                 health = prepared.health.result()
+                if is_shown:
+                    difference = self._planner.difference(plan, miss)
+                    prepared.run.sight = sight_of(plan, prepared.job.turn.briefing.text, difference)
             except Exception:
                 logger.exception("Recording a turn failed")
                 metrics.PLANNER_FAULTS.inc()
         report = Report(prepared.job.hints.conversation, miss, changes, health)
         metrics.count(report, end.usage)
         return report
-
-
-async def on(thread: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(thread, function, *args)
 
 
 def _unplannable(turn: Turn) -> str:
@@ -259,54 +275,6 @@ def _answer_schema(turn: Turn, mask: Mask) -> Json | None:
             "with tools, the reply's format must be a JSON schema or json_object", "response_format"
         )
     return {}
-
-
-def _hints(
-    turn: Turn,
-    plan: Plan | None,
-    grammar: ReplyGrammar | None,
-    compiler: MaskCompiler | None,
-    think_tags: Sequence[str],
-) -> Hints:
-    hints = Hints(
-        tenant=turn.tenant,
-        conversation=turn.conversation or f"conv_{token_hex(12)}",
-        lease=token_hex(8),
-        may_return=bool(turn.tools),
-        breakpoints=[(1 << 30, point.ttl_s) for point in turn.breakpoints[-1:]],
-    )
-    if compiler:
-        hints = replace(
-            hints, markers=[*compiler.format.markers, *think_tags], call_pattern=compiler.format.name_pattern
-        )
-    if grammar:
-        hints = replace(
-            hints,
-            grammar=grammar.grammar,
-            prefill=grammar.prefill,
-            finite=grammar.finite,
-            covers_thinking=bool(think_tags),
-        )
-    parent = plan.continues if plan else None
-    if plan is None or turn.aside:
-        hints = replace(hints, may_return=hints.may_return and not turn.aside)
-        if plan is None or parent is None:
-            return hints
-        # It is as warm as a next turn would be, but leaves the parent's lease alone.
-        return replace(
-            hints, conversation=plan.conversation, continues=hints.lease, history_tokens=parent.tokens
-        )
-    return replace(
-        hints,
-        conversation=plan.conversation,
-        lease=plan.lease,
-        continues=parent.lease if parent else "",
-        history_tokens=parent.tokens if parent else 0,
-        rival=plan.rival,
-        supersedes=parent.rival if parent else "",
-        may_return=hints.may_return or parent is not None,
-        breakpoints=list(plan.breakpoints),
-    )
 
 
 def _violations(end: End, grammar: ReplyGrammar | None) -> list[Change]:

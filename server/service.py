@@ -19,14 +19,16 @@ from warmline.server.context.window import Question, Window
 from warmline.server.context.workspace.briefing import briefed
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.forks import Forks
+from warmline.server.inspector.records import Records
 from warmline.server.joining import Joined
 from warmline.server.masking.policy import Mask, resolve
 from warmline.server.parents import Parent, Parents
 from warmline.server.reply import Compacted, End, Event, Iteration, Pending, Start, Usage
 from warmline.server.routing import Router
-from warmline.server.runner import Runner, on
+from warmline.server.runner import Runner
 from warmline.server.scale import Scale
 from warmline.server.steering import Inbox, Inboxes
+from warmline.server.threads import on
 from warmline.server.turn import Change, Message, Refusal, Turn
 
 logger = logging.getLogger("vllm.warmline")
@@ -53,6 +55,7 @@ class Service:
         self._router = Router(config, runner, store)
         self._in_store: dict[str, bool] = {}  # by tenant; the plain requests of the others skip the store
         self.inboxes = Inboxes()
+        self.records = Records(config.inspector)
         self.parents = Parents(config.planner.parents_mb << 20)
         self.forks = Forks(self._router, self._storing)
 
@@ -61,8 +64,9 @@ class Service:
         turn, mask = await self._settle(turn, options)
         backend, scale = self._router.backend(turn), Scale(self._runner)
         if (window := await self._open(turn, mask, options, scale)) is None:
-            return await backend.start(Order(turn, mask, caller))
-        events = self._runs(_Work(turn, window, scale, backend, Joined(turn, window.is_ours), caller))
+            events = self._run(backend, Order(turn, mask, caller))
+        else:
+            events = self._runs(_Work(turn, window, scale, backend, Joined(turn, window.is_ours), caller))
         await anext(events)  # as far as the first `Pending`
         return events
 
@@ -86,8 +90,7 @@ class Service:
                 uncut = work.scale.restart()
                 uncut = uncut if window.was_cut else None
                 order = Order(reply.limited(shown), mask, work.caller, window.budget.window, uncut, inbox)
-                async with aclosing(await work.backend.start(order)) as events:
-                    yield Pending()
+                async with aclosing(self._run(work.backend, order)) as events:
                     async for event in events:
                         for sent in reply.add(event, handed):
                             yield sent
@@ -98,6 +101,15 @@ class Service:
         if self._router.has_aliases:
             await self.blocking(self._router.remember, turn, end.endings[0].message)
         yield await self._in(window, _closed, window, end)
+
+    async def _run(self, backend: Backend, order: Order) -> AsyncGenerator[Event, None]:
+        with self.records.running(order.turn) as run:
+            async with aclosing(await backend.start(replace(order, run=run))) as events:
+                yield Pending()
+                async for event in events:
+                    if isinstance(event, End):
+                        self.records.add(run, order.turn, order.mask, event)
+                    yield event
 
     async def _step(self, work: _Work, parent: Parent, inbox: Inbox) -> bool:
         """Runs the calls that are ours and takes in what was steered. True if the model is to run again."""
@@ -129,6 +141,13 @@ class Service:
         await self._in(window, window.fit)
         shown = await self._in(window, window.shown)
         return whole if shown == (turn, mask) else await self._runner.count(*shown), whole
+
+    async def forget(self, tenant: str, conversation: str) -> bool:
+        """All that is in memory, and its leases. False if nothing was known of it."""
+        if self.inboxes.find(tenant, conversation):
+            raise Refusal(f"a reply is running for {conversation[:80]!r}", status=409)
+        known = [self.records.forget(tenant, conversation), self.parents.forget(tenant, conversation)]
+        return await self._runner.forget(tenant, conversation) or any(known)
 
     async def blocking(self, function: Callable[..., T], *args: Any) -> T:
         """On the thread of the store and the workspaces."""

@@ -78,10 +78,10 @@ class ChatRequest(common.OpenAIRequest):
 
 
 class Chat:
-    error = staticmethod(common.openai_error)
+    path = "/v1/chat/completions"
 
     def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
-        request = read(ChatRequest, body)
+        request, self._body = read(ChatRequest, body), body
         self.id = f"chatcmpl-{headers.get('x-request-id') or body.get('request_id') or token_hex(12)}"
         self.options = request.warmline
         self._wants_usage = bool(request.stream_options and request.stream_options.include_usage)
@@ -107,8 +107,11 @@ class Chat:
             prewarm=request.cache.prewarm,
             stream=bool(request.stream),
             template_options=request.template_options(request.reasoning_effort) | controls,
-            sampling={key: value for key, value in body.items() if key not in _OURS},
+            sampling=common.check_sampling({key: value for key, value in body.items() if key not in _OURS}),
         )
+
+    def replayable(self) -> Json:
+        return self._body
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         (end,) = [event async for event in events if isinstance(event, End)]
@@ -138,7 +141,7 @@ class Chat:
                 yield "".join(sse(chunk, named=False) for chunk in chunks) + "data: [DONE]\n\n"
 
     def stream_error(self, refusal: Refusal) -> str:
-        return sse(self.error(refusal), named=False) + "data: [DONE]\n\n"
+        return sse(common.openai_error(refusal), named=False) + "data: [DONE]\n\n"
 
 
 def _message(message: ChatMessage, where: str) -> Message:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 from pydantic_core import from_json
 
 from warmline.server.config import Options, describe
@@ -36,9 +36,13 @@ M = TypeVar("M", bound=BaseModel)
 class Exchange(Protocol):
     """One request in one protocol. Making it raises `Refusal` if the request is malformed."""
 
+    path: str
     id: str
     turn: Turn
     options: Options
+
+    def replayable(self) -> Json:
+        """The body, in a form that needs no earlier request."""
 
     def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]: ...
 
@@ -98,6 +102,12 @@ class Request(Markable):
             for key, value in (derived | (self.chat_template_kwargs or {})).items()
             if value is not None
         }
+
+
+class _Sampling(BaseModel):
+    max_tokens: StrictInt | None = None
+    max_completion_tokens: StrictInt | None = None
+    priority: int | None = Field(default=None, gt=-(1 << 63), lt=1 << 63)
 
 
 class CacheOptions(Shape):
@@ -174,6 +184,15 @@ def check_tools(tools: Sequence[Tool]) -> tuple[Tool, ...]:
         if len(json.dumps(tool.parameters)) > MAX_SCHEMA_BYTES:
             raise Refusal(f"the schema of tool {tool.name!r} is over {MAX_SCHEMA_BYTES} bytes", "tools")
     return tuple(tools)
+
+
+def check_sampling(fields: Json) -> Json:
+    """vLLM checks the rest, but only after we have read these."""
+    read(_Sampling, fields)
+    for key in ("response_format", "structured_outputs"):
+        if len(json.dumps(fields.get(key))) > MAX_SCHEMA_BYTES:
+            raise Refusal(f"the reply's format is over {MAX_SCHEMA_BYTES} bytes", key)
+    return fields
 
 
 def passed_on(body: Json) -> Json:

@@ -1,24 +1,23 @@
-"""The routes that fork a conversation and steer its reply."""
+"""The routes that fork a conversation, steer its reply and forget it."""
 
 import json
 from secrets import token_hex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from pydantic import Field
-from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
 
 from warmline.server.api.common import MAX_SCHEMA_BYTES, openai_error, read
 from warmline.server.api.tenants import tenant_of
-from warmline.server.api.transport import OwnRoute, read_json
+from warmline.server.api.transport import OwnRoute, read_json, service_of, taking
 from warmline.server.backend import Caller
 from warmline.server.config import Section
 from warmline.server.context.definitions import MAX_FORKS
+from warmline.server.engine.http import while_connected
 from warmline.server.forks import DEFAULT_TOKENS, Result, Tasks
 from warmline.server.reply import overall
-from warmline.server.service import Service
 from warmline.server.turn import Json, Refusal
 
 router = APIRouter(prefix="/v1/warmline/conversations", route_class=OwnRoute)
@@ -37,20 +36,18 @@ class SteerRequest(Section):
     message: Words
 
 
-@router.post("/{conversation:path}/fork")  # a sub-agent's id has a slash
+@router.post("/{conversation:path}/fork", openapi_extra=taking(ForkRequest))  # a sub-agent's id has a slash
 async def fork(conversation: str, request: Request) -> Response:
     asked = read(ForkRequest, await read_json(request))
     _check(asked.result_schema or {})
     tasks = Tasks(
         asked.tasks, asked.context == "shared", asked.result_schema, asked.max_tokens or DEFAULT_TOKENS
     )
-    return await _fork(conversation, request, tasks) or Response(status_code=499)  # the client has left
+    return await while_connected(request, lambda: _fork(conversation, request, tasks))
 
 
-@with_cancellation
-@load_aware_call
-async def _fork(conversation: str, request: Request, tasks: Tasks) -> Any:
-    service: Service = request.app.state.warmline
+async def _fork(conversation: str, request: Request, tasks: Tasks) -> Response:
+    service = service_of(request)
     if (parent := service.parents.get(tenant_of(request), conversation)) is None:
         raise Refusal(
             f"no turn of a conversation {conversation[:80]!r} is known. Send one first.", status=404
@@ -59,15 +56,22 @@ async def _fork(conversation: str, request: Request, tasks: Tasks) -> Any:
     return JSONResponse({"results": list(map(_result, results))})
 
 
-@router.post("/{conversation:path}/steer")
+@router.post("/{conversation:path}/steer", openapi_extra=taking(SteerRequest))
 async def steer(conversation: str, request: Request) -> Response:
     asked, tenant = read(SteerRequest, await read_json(request)), tenant_of(request)
-    service: Service = request.app.state.warmline
+    service = service_of(request)
     if (inbox := service.inboxes.find(tenant, conversation)) is None:
         status = 409 if service.parents.get(tenant, conversation) else 404
         raise Refusal(f"no reply is running for {conversation[:80]!r}", status=status)
     inbox.post(asked.message)
     return JSONResponse({"reply": inbox.reply_id, "accepted": True})
+
+
+@router.delete("/{conversation:path}")
+async def forget(conversation: str, request: Request) -> Response:
+    if not conversation or not await service_of(request).forget(tenant_of(request), conversation):
+        raise Refusal(f"no conversation {conversation[:80]!r} is known", status=404)
+    return JSONResponse({"id": conversation, "deleted": True})
 
 
 def _check(schema: Json) -> None:

@@ -22,10 +22,11 @@ _SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 
 
 class Messages:
+    path = "/v1/messages"
     shape: type[CountRequest] = MessagesRequest
 
     def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
-        request = read(self.shape, body)
+        request, self._body = read(self.shape, body), body
         self.id = f"msg_{token_hex(12)}"
         self.options = request.warmline
         self.turn = to_turn(request, body, headers)
@@ -43,6 +44,9 @@ class Messages:
     def error(refusal: Refusal) -> Json:
         kind = _ERRORS.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+    def replayable(self) -> Json:
+        return self._body
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         async for event in events:

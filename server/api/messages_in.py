@@ -168,7 +168,7 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
         stream=bool(request.stream),
         compare_with=request.diagnostics.previous_message_id if request.diagnostics else None,
         template_options=options,
-        sampling=sampling,
+        sampling=common.check_sampling(sampling),
         changes=tuple(history.changes),
         edits=to_edits(request.context_management, request.compaction),
     )

@@ -7,7 +7,7 @@ from itertools import count, takewhile
 from secrets import token_hex
 from typing import Any
 
-from warmline.server.api import common, handover
+from warmline.server.api import handover
 from warmline.server.api.common import read, sse
 from warmline.server.api.responses_in import ResponsesRequest, seal, to_turn
 from warmline.server.api.responses_store import ResponseStore
@@ -34,7 +34,7 @@ _STREAMED = {
 
 
 class Responses:
-    error = staticmethod(common.openai_error)
+    path = "/v1/responses"
 
     def __init__(
         self, body: Json, headers: Mapping[str, str], store: ResponseStore, tenant: str = ""
@@ -43,11 +43,12 @@ class Responses:
         request.input = [store.resolve(tenant, item) for item in request.input]
         previous = request.previous_response_id
         self._previous = store.get(tenant, previous, "previous_response_id") if previous else None
-        self._store, self._tenant = store, tenant
+        self._store, self._tenant, self._body = store, tenant, body
         self._toolbox = Toolbox(request.tools)
         self.id = f"resp_{token_hex(12)}"
         self.options = request.warmline
         earlier = unchain(self._previous.items) if self._previous else []
+        self._items = [*earlier, *request.input]
         self.turn = to_turn(request, earlier, body, headers, self._toolbox)
 
         self._numbers = count()
@@ -64,6 +65,10 @@ class Responses:
             },
             **{key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()},
         }
+
+    def replayable(self) -> Json:
+        own = {key: value for key, value in self._body.items() if key != "previous_response_id"}
+        return own | {"input": self._items}
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         async for event in events:
@@ -194,11 +199,10 @@ class Compact(Responses):
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         response = await super().whole(events)
-        items = [*(unchain(self._previous.items) if self._previous else ()), *self._request.input]
-        leading = list(takewhile(lambda item: item.get("role") in ("system", "developer"), items))
+        leading = list(takewhile(lambda item: item.get("role") in ("system", "developer"), self._items))
         loaded = [
             item
-            for item in items[len(leading) :]
+            for item in self._items[len(leading) :]
             if item.get("type") in ("additional_tools", "tool_search_output")
         ]
         kept = [*map(_as_output, leading), *loaded]

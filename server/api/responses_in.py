@@ -159,7 +159,7 @@ def to_turn(
         stream=bool(request.stream),
         compare_with=request.cache.comparison_response_id,
         template_options=request.template_options(request.reasoning.effort if request.reasoning else None),
-        sampling=sampling,
+        sampling=common.check_sampling(sampling),
         changes=(*toolbox.changes, *changes),
         edits=Edits(summarising=summarising),
     )

@@ -7,30 +7,28 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 
 from warmline.server.api.common import read
 from warmline.server.api.tenants import tenant_of
-from warmline.server.api.transport import OwnRoute, read_bytes
+from warmline.server.api.transport import AS_TEXT, OwnRoute, read_bytes, service_of
 from warmline.server.context.definitions import Search
 from warmline.server.context.workspace.files import Workspace
 from warmline.server.context.workspace.names import MAX_FILE_BYTES, checked_path
-from warmline.server.service import Service
 from warmline.server.turn import Refusal
 
 router = APIRouter(prefix="/v1/warmline", route_class=OwnRoute)
 
 _FILE = "/workspaces/{name}/files/{path:path}"
-_AS_TEXT = {"X-Content-Type-Options": "nosniff"}
 
 
 @router.get("/store/{reference}")
 async def stored_text(reference: str, request: Request) -> Response:
-    service = _service(request)
+    service = service_of(request)
     if (text := await service.blocking(service.store.get, tenant_of(request), reference)) is None:
         raise Refusal(f"nothing is stored as {reference[:80]!r}. It may have expired.", status=404)
-    return PlainTextResponse(text, headers=_AS_TEXT)
+    return PlainTextResponse(text, headers=AS_TEXT)
 
 
 @router.get("/workspaces")
 async def list_workspaces(request: Request) -> Response:
-    service = _service(request)
+    service = service_of(request)
     names = await service.blocking(service.workspaces.names, tenant_of(request))
     return JSONResponse({"workspaces": [{"name": name} for name in names]})
 
@@ -38,50 +36,45 @@ async def list_workspaces(request: Request) -> Response:
 @router.delete("/workspaces/{name}")
 async def delete_workspace(name: str, request: Request) -> Response:
     workspace = _existing(request, name)
-    await _service(request).blocking(workspace.destroy)
+    await service_of(request).blocking(workspace.destroy)
     return JSONResponse({"name": workspace.name, "deleted": True})
 
 
 @router.get("/workspaces/{name}/files")
 async def list_files(name: str, request: Request) -> Response:
-    files = await _service(request).blocking(_existing(request, name).files)
+    files = await service_of(request).blocking(_existing(request, name).files)
     return JSONResponse({"files": [vars(file) for file in files]})
 
 
 @router.get("/workspaces/{name}/search")
 async def search(name: str, request: Request) -> Response:
     asked = read(Search, dict(request.query_params))
-    hits = await _service(request).blocking(_existing(request, name).search, asked.query, asked.hits)
+    hits = await service_of(request).blocking(_existing(request, name).search, asked.query, asked.hits)
     return JSONResponse({"hits": list(map(asdict, hits))})
 
 
 @router.put(_FILE)
 async def put_file(name: str, path: str, request: Request) -> Response:
     workspace, body = _workspace(request, name), await read_bytes(request, MAX_FILE_BYTES, checked_path(path))
-    return JSONResponse(asdict(await _service(request).blocking(workspace.put, path, body)))
+    return JSONResponse(asdict(await service_of(request).blocking(workspace.put, path, body)))
 
 
 @router.get(_FILE)
 async def get_file(name: str, path: str, request: Request) -> Response:
-    if (body := await _service(request).blocking(_workspace(request, name).get, path)) is None:
+    if (body := await service_of(request).blocking(_workspace(request, name).get, path)) is None:
         raise _no_file(name, path)
-    return PlainTextResponse(body, headers=_AS_TEXT)
+    return PlainTextResponse(body, headers=AS_TEXT)
 
 
 @router.delete(_FILE)
 async def delete_file(name: str, path: str, request: Request) -> Response:
-    if not await _service(request).blocking(_workspace(request, name).delete, path):
+    if not await service_of(request).blocking(_workspace(request, name).delete, path):
         raise _no_file(name, path)
     return JSONResponse({"path": path, "deleted": True})
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.warmline
-    return service
-
-
 def _workspace(request: Request, name: str) -> Workspace:
-    return _service(request).workspaces.get(tenant_of(request), name)
+    return service_of(request).workspaces.get(tenant_of(request), name)
 
 
 def _existing(request: Request, name: str) -> Workspace:

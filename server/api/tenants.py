@@ -2,28 +2,18 @@
 
 import hashlib
 
-from starlette.datastructures import MutableHeaders
-from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import HTTPConnection
 
 
-class AnthropicKey:
-    """Middleware: vLLM checks only `Authorization`, and Anthropic's clients send `x-api-key`."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            headers = MutableHeaders(scope=scope)
-            if "x-api-key" in headers:
-                headers.setdefault("authorization", f"Bearer {headers['x-api-key']}")
-        await self.app(scope, receive, send)
-
-
-def tenant_of(request: Request) -> str:
-    """Also the tenant's cache salt, so it can't be derived without the key. Empty if there are no keys."""
-    if not request.app.state.has_keys:
-        return ""
-    key = request.headers.get("authorization", "").partition(" ")[2]
+def tenant_for(key: str) -> str:
+    """It goes into the tenant's cache salt, so it can't be derived without the key."""
     return hashlib.sha256(f"warmline tenant {key}".encode()).hexdigest()
+
+
+def tenant_of(request: HTTPConnection) -> str:
+    """Empty if the server has no keys. Anthropic's clients send theirs as `x-api-key`."""
+    if not request.app.state.tenants:
+        return ""
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    keys = [bearer] * (scheme.lower() == "bearer") + [request.headers.get("x-api-key", "")]
+    return next((tenant for tenant in map(tenant_for, keys) if tenant in request.app.state.tenants), "")

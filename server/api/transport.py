@@ -8,26 +8,38 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from warmline.server.api.common import openai_error
+from warmline.server.service import Service
 from warmline.server.turn import Json, Refusal
 
-MAX_BODY_BYTES = 64 << 20
+AS_TEXT = {"X-Content-Type-Options": "nosniff"}
 
 logger = logging.getLogger("vllm.warmline")
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.warmline
+    return service
 
 
 async def answer(error: Callable[[Refusal], Json], handling: Awaitable[Response]) -> Response:
     try:
         return await handling
     except Exception as problem:
-        refusal = as_refusal(problem)
-        retry = {"Retry-After": "1"} if refusal.status in (429, 503) else None
-        return JSONResponse(error(refusal), refusal.status, retry)
+        return refused(error, as_refusal(problem))
 
 
-async def read_bytes(request: Request, limit: int, title: str = "the request") -> bytes:
+def refused(error: Callable[[Refusal], Json], refusal: Refusal) -> Response:
+    retry = {"Retry-After": "1"} if refusal.status in (429, 503) else None
+    return JSONResponse(error(refusal), refusal.status, retry)
+
+
+async def read_bytes(request: Request, limit: int, title: str) -> bytes:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
@@ -40,7 +52,7 @@ async def read_json(request: Request) -> Json:
     # A web page can send other types to a local server without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal("the Content-Type must be application/json")
-    data = await read_bytes(request, MAX_BODY_BYTES)
+    data = await request.body()
     try:
         body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)  # refuses nesting past 200
     except ValueError as error:
@@ -50,9 +62,31 @@ async def read_json(request: Request) -> Json:
     return body
 
 
+def taking(shape: type[BaseModel]) -> Json:
+    """For `/openapi.json`, which can't see the body of a route that reads it itself."""
+    schema = shape.model_json_schema()
+    named = schema.pop("$defs", {})
+
+    def inlined(part: Any, within: tuple[str, ...] = ()) -> Any:
+        if isinstance(part, list):
+            return [inlined(item, within) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if name := part.get("$ref", "").rpartition("/")[2]:
+            return {"type": "object"} if name in within else inlined(named[name], (*within, name))
+        return {key: inlined(value, within) for key, value in part.items()}
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
+
+
 def as_refusal(problem: Exception) -> Refusal:
-    if isinstance(problem, Refusal):
-        return problem
+    match problem:
+        case Refusal():
+            return problem
+        case HTTPException():
+            return Refusal(problem.detail, status=problem.status_code)
+        case ClientDisconnect():
+            return Refusal("the client left before it had sent the request")
     logger.error("A request failed", exc_info=problem)
     return Refusal("the server failed to serve the request; its log has the cause", status=500)
 

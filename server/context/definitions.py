@@ -96,3 +96,4 @@ FOR_WORKSPACE = (
     SEARCH,
 )
 FOR_WRITING = (WRITE, REMEMBER)
+NAMES = frozenset(tool.name for tool in (*FOR_WORKSPACE, *FOR_WRITING, FORK))

@@ -10,7 +10,15 @@ from warmline.server.turn import Message, Tool
 
 DECISIONS = 5
 _RARE = 3  # a word that is in more of the other messages than this points at none of them
-_MOST_TOOLS, _TOOLS_SHARE, _INSTRUCTIONS_SHARE = 20, 0.15, 0.10
+# Each part's share of a window that suits a long task, as a rule of thumb.
+HEALTHY = {
+    "instructions": (0.05, 0.10),
+    "tools": (0.10, 0.15),
+    "history": (0.30, 0.40),
+    "task_material": (0.30, 0.40),
+    "free": (0.15, 0.20),
+}
+_MOST_TOOLS, _TOOLS_SHARE, _INSTRUCTIONS_SHARE = 20, HEALTHY["tools"][1], HEALTHY["instructions"][1]
 
 
 @dataclass(frozen=True)

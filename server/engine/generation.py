@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,12 +12,14 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.parser import ParserManager
+from vllm.v1.engine.exceptions import EngineDeadError
 
-from warmline.scheduler.hints import Hints
+from warmline.scheduler.hints import Hints, release_signal
 from warmline.server.config import describe
 from warmline.server.engine.assembly import Assembly
+from warmline.server.engine.fields import confined, confined_part
 from warmline.server.engine.ranks import Ranks
-from warmline.server.engine.tap import Brake, Tap
+from warmline.server.engine.tap import Brake, Tap, tell_schedulers
 from warmline.server.masking.compiler import Thinking
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
@@ -56,18 +58,24 @@ class Engine:
         start, end = self.think_tags
         return Thinking(start, end, begun=prompt_tail.rfind(start) > prompt_tail.rfind(end))
 
-    async def start(self, job: Job, http_request: Any) -> tuple[AsyncGenerator[Event, None], Tap]:
-        tap = Tap(self._handler.engine_client, job.hints, self._ranks, job.brake)
-        with _refusals():
+    def tap(self, job: Job) -> Tap:
+        return Tap(self._handler.engine_client, job.hints, self._ranks, job.brake)
+
+    async def start(self, job: Job, tap: Tap, http_request: Any) -> AsyncGenerator[Event, None]:
+        """For an unstreamed reply it returns only at the end."""
+        with refusals():
             result = await self._handler_for(job, tap).create_chat_completion(
                 self._request(job), http_request
             )
-        return self._events(job, _checked(result), tap), tap
+        return self._events(job, _checked(result), tap)
 
     async def count(self, job: Job) -> int:
-        with _refusals():
+        with refusals():
             _, (prompt,) = _checked(await self._handler.render_chat_request(self._request(job)))
         return len(prompt["prompt_token_ids"])
+
+    async def release(self, tenant: str, conversation: str) -> None:
+        await tell_schedulers(self._handler.engine_client, release_signal(tenant, conversation))
 
     def _handler_for(self, job: Job, tap: Tap) -> Any:
         """A shallow copy for this request; the handler keeps no state of its own."""
@@ -79,7 +87,9 @@ class Engine:
 
     def _request(self, job: Job) -> Any:
         turn = job.turn
-        body = {key: value for key, value in turn.sampling.items() if value is not None}
+        body = confined(
+            {key: value for key, value in turn.sampling.items() if value is not None}, turn.tenant
+        )
         body |= {
             "model": turn.model or None,
             "stream": turn.stream,
@@ -87,8 +97,6 @@ class Engine:
         }
         if turn.stream:
             body["stream_options"] = dict(body.get("stream_options", {})) | {"include_usage": True}
-        if turn.tenant:
-            body["cache_salt"] = turn.tenant + str(body.get("cache_salt", ""))
         if turn.prefill:
             body |= {"add_generation_prompt": False, "continue_final_message": True}
         if turn.prewarm:
@@ -106,7 +114,8 @@ class Engine:
         # With the prompt made and the calls ours to read, vLLM needs neither the history nor the tools.
         needed = job.tokens is None or job.reader is None
         body["messages"] = [
-            chat_message(message) for message in (turn.messages if needed else turn.messages[-1:])
+            chat_message(replace(one, media=tuple(confined_part(part, turn.tenant) for part in one.media)))
+            for one in (turn.messages if needed else turn.messages[-1:])
         ]
         if needed and turn.tools:
             body["tools"] = [tool.definition() for tool in turn.tools]
@@ -148,12 +157,14 @@ def _checked(result: Any) -> Any:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def refusals() -> Iterator[None]:
     """vLLM's errors as ours, with the status that vLLM would give them."""
     try:
         yield
     except Refusal:
         raise
+    except EngineDeadError:
+        raise Refusal("the engine has died, and the server is stopping", status=503) from None
     except ValidationError as error:
         raise Refusal(describe(error)) from None
     except Exception as error:

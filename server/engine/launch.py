@@ -12,6 +12,7 @@ from pathlib import Path
 from secrets import token_hex
 
 from warmline.scheduler.settings import Settings
+from warmline.server.api.recorder import Recorder
 from warmline.server.config import Config
 from warmline.server.context.database import StoreError
 from warmline.server.context.store import Store
@@ -21,11 +22,14 @@ from warmline.server.masking.formats import find_format
 CPU_MODEL = "ibm-granite/granite-4.0-350m"
 GPU_MODEL = "Qwen/Qwen3-8B"
 CPU_CACHE_BYTES = 4 << 30
+DRAIN_SECONDS = 25  # within the 30 s that Kubernetes gives
 
 logger = logging.getLogger("vllm.warmline")
 
 
-def serve(argv: Sequence[str], config: Config | None, data_dir: Path | None = None) -> None:
+def serve(
+    argv: Sequence[str], config: Config | None, data_dir: Path | None = None, record: Path | None = None
+) -> None:
     """`argv` is for vLLM. Without a config this is stock vLLM, with the same defaults."""
     if find_spec("vllm") is None:
         raise SystemExit("warmline: vLLM is not installed. Install Warmline with the extra `cuda` or `cpu`.")
@@ -44,23 +48,32 @@ def serve(argv: Sequence[str], config: Config | None, data_dir: Path | None = No
 
     import uvloop
 
-    data = _data(config, data_dir) if config else None
+    files = _files(config, data_dir, record) if config else None
     args = _arguments(argv)
-    args.warmline_data = data
+    args.warmline_files = files
     with tempfile.TemporaryDirectory(prefix="warmline-") as folder:
         if config:
             _install(args, config, Path(folder))
         uvloop.run(_run(args, expect_plugin=config is not None))
+    if config and not args.warmline_drain.was_asked:
+        raise SystemExit("warmline: the engine died. The log above has the cause.")
 
 
-def _data(config: Config, data_dir: Path | None) -> tuple[Store, Workspaces]:
+def _files(
+    config: Config, data_dir: Path | None, record: Path | None
+) -> tuple[Store, Workspaces, Recorder | None]:
+    """Opened before the model is loaded, so that a fault is found at once."""
     folder = data_dir or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "warmline")
     store = Store(folder / "store.sqlite", config.store)
     try:
         store.check()
     except StoreError as error:
         raise SystemExit(f"warmline: {folder / 'store.sqlite'}: {error}") from None
-    return store, Workspaces(folder / "workspaces", config.workspaces)
+    try:
+        recorder = Recorder(record) if record else None
+    except OSError as error:
+        raise SystemExit(f"warmline: --record {record}: {error.strerror}") from None
+    return store, Workspaces(folder / "workspaces", config.workspaces), recorder
 
 
 def _arguments(argv: Sequence[str]) -> Namespace:
@@ -78,6 +91,8 @@ def _arguments(argv: Sequence[str]) -> Namespace:
     parser.set_defaults(
         host="127.0.0.1", model=GPU_MODEL, enable_prompt_tokens_details=True, enable_prefix_caching=True
     )
+    # By vLLM's defaults any web page may read from the server, and a signal drops the open requests.
+    parser.set_defaults(allowed_origins=[], shutdown_timeout=DRAIN_SECONDS)
     if current_platform.is_cpu():
         parser.set_defaults(
             model=CPU_MODEL, enforce_eager=True, block_size=32, kv_cache_memory_bytes=CPU_CACHE_BYTES
@@ -138,15 +153,17 @@ def _find_parsers(args: Namespace) -> None:
 def _install(args: Namespace, config: Config, folder: Path) -> None:
     from vllm.platforms import current_platform
 
+    from warmline.server.engine.drain import Drain
+
     if current_platform.is_cpu() and args.worker_cls == "auto":
         args.worker_cls = "warmline.server.engine.cpu_worker.Worker"
     if args.scheduler_cls:
         raise SystemExit(
             "warmline: --scheduler-cls can't be used, since Warmline's scheduler enforces the masks"
         )
-    args.warmline = config
+    args.warmline, args.warmline_gauges, args.warmline_drain = config, folder, Drain(args.shutdown_timeout)
     args.scheduler_cls = "warmline.scheduler.adapter.WarmlineScheduler"
-    args.middleware = [*args.middleware, "warmline.server.api.tenants.AnthropicKey"]
+    args.middleware = [*args.middleware, "warmline.server.api.door.Door"]
     if config.mask.on_device:
         args.logits_processors = [
             *(args.logits_processors or ()),

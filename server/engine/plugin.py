@@ -2,16 +2,18 @@
 
 import logging
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.renderers.hf import HfRenderer, resolve_chat_template, resolve_chat_template_content_format
 
-from warmline.scheduler.settings import Settings
-from warmline.server.api import conversations, routes, storage
+from warmline.scheduler.gauges import read_gauges
+from warmline.server.api import conversations, inspection, routes, storage
 from warmline.server.api.responses_store import ResponseStore
+from warmline.server.api.tenants import tenant_for
 from warmline.server.config import Config
 from warmline.server.engine.generation import Engine
 from warmline.server.engine.ranks import Ranks
@@ -31,8 +33,9 @@ class Plugin:
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        for module in (routes, conversations, storage):
+        for module in (routes, conversations, storage, inspection):
             app.include_router(module.router)
+        app.include_router(APIRouter(lifespan=app.state.args.warmline_drain.lifespan))
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
         config: Config = args.warmline
@@ -65,11 +68,21 @@ class Plugin:
             f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format",
         )
 
-        state.warmline = Service(Runner(engine, config, planner, compiler), config, *args.warmline_data)
+        store, workspaces, state.recorder = args.warmline_files
+        state.warmline = Service(Runner(engine, config, planner, compiler), config, store, workspaces)
         state.responses = ResponseStore(config.planner.responses_mb << 20)
-        state.has_keys = any(args.api_key or [envs.VLLM_API_KEY])
-        if folder := Settings.from_environment().gauges:
-            REGISTRY.register(SchedulerCollector(folder))
+        state.tenants = {tenant_for(key): key for key in args.api_key or [envs.VLLM_API_KEY] if key}
+        state.decode, state.block_tokens = planner and planner.encoder.decode, engine.limits.block
+        state.read_gauges = partial(read_gauges, args.warmline_gauges)
+        REGISTRY.register(SchedulerCollector(state.read_gauges))
+        logging.getLogger("uvicorn.access").addFilter(_without_query)
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    """A search's words are a user's text."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(part.partition("?")[0] if isinstance(part, str) else part for part in record.args)
+    return True
 
 
 def _limits(vllm_config: Any) -> Limits:

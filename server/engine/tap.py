@@ -1,5 +1,7 @@
 """Stands in for the engine in one request: sends the hints in, notes what comes out, and can stop it."""
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
@@ -8,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
 from warmline.scheduler.hints import ACTION, INTERRUPTED, Hints
@@ -28,13 +31,21 @@ class Tap:
         self._client, self._hints, self._ranks, self._brake = client, hints, ranks, brake
         self.generated: defaultdict[int, list[int]] = defaultdict(list)
         self.usage = Usage()
+        self.prompt: Sequence[int] = ()
         self.interrupted = False
+        self.first_token_at: float | None = None  # on the monotonic clock
+        self._request_id = ""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
+    def has_begun(self) -> bool:
+        """Whether the engine has made a token, which for an unstreamed reply we are not told."""
+        return bool(self.generated) or any(not state.is_prefilling for state in self._states())
+
     async def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
-        payload = vars(self._hints)
+        payload, sent = vars(self._hints), time.monotonic()
+        request_id = self._request_id = f"{request_id}-{self._hints.lease}"  # two clients' ids may clash
         options["kv_hints"] = KvHintsEnvelope(
             "0.1", request_id, [KvHintAction(request_id, ACTION, "1", payload)]
         )
@@ -44,14 +55,17 @@ class Tap:
             }
         in_deltas, brake = params.output_kind == RequestOutputKind.DELTA, self._brake
         if brake and not in_deltas:
-            brake.inbox.on_message = partial(self._watch, params, request_id)
+            brake.inbox.on_message = partial(self._watch, params)
             if brake.inbox.waiting:
                 brake.inbox.on_message()
         with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
             async with aclosing(self._client.generate(prompt, params, request_id, **options)) as outputs:
                 async for output in outputs:
                     if not self.generated:
-                        self.usage = _usage(output)
+                        self.usage, self.prompt = _usage(output), output.prompt_token_ids or ()
+                        if in_deltas or output.metrics:  # which --disable-log-stats takes away
+                            waited = output.metrics.first_token_latency if output.metrics else math.inf
+                            self.first_token_at = min(sent + waited, time.monotonic())
                     for choice in output.outputs:
                         known = self.generated[choice.index]
                         known[len(known) if in_deltas else 0 :] = choice.token_ids
@@ -67,17 +81,21 @@ class Tap:
         if self.interrupted:
             yield output
 
-    def _watch(self, params: Any, request_id: str) -> None:
-        """vLLM shows nothing of an unstreamed reply until it ends. The tables used here are private."""
-        params.output_kind, processor = RequestOutputKind.CUMULATIVE, self._client.output_processor
-        for internal in processor.external_req_ids.get(request_id, ()):
-            state = processor.request_states[internal]
+    def _watch(self, params: Any) -> None:
+        """vLLM shows nothing of an unstreamed reply until it ends."""
+        params.output_kind = RequestOutputKind.CUMULATIVE
+        for state in self._states():
             if state.output_kind == RequestOutputKind.FINAL_ONLY:
                 state.output_kind = RequestOutputKind.CUMULATIVE
 
+    def _states(self) -> list[Any]:
+        """The tables used here are private."""
+        processor = self._client.output_processor
+        return [processor.request_states[own] for own in processor.external_req_ids.get(self._request_id, ())]
+
     async def _interrupt(self, output: Any) -> None:
         """Closing vLLM's generator aborts the request, and the scheduler is told first that it will go on."""
-        await self._client.engine_core.abort_requests_async([INTERRUPTED + self._hints.lease])
+        await tell_schedulers(self._client, INTERRUPTED + self._hints.lease)
         (choice,) = output.outputs
         choice.token_ids, choice.finish_reason = list(choice.token_ids), "stop"
         self.interrupted = output.finished = True
@@ -89,6 +107,13 @@ class Tap:
         else:
             with self._ranks.place((self._hints.tenant, self._hints.conversation)) as rank:
                 yield rank
+
+
+async def tell_schedulers(client: Any, signal: str) -> None:
+    """As the id of a request to abort. The public way drops an unknown id under data parallelism."""
+    core = client.engine_core
+    for engine in () if client.errored else core.core_engines:
+        await core._send_input(EngineCoreRequestType.ABORT, [signal], engine)
 
 
 def _usage(output: Any) -> Usage:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from warmline.server.config import Config, Machine, MachineState, Rule, ToolPolicy
@@ -16,6 +16,7 @@ class Mask:
     max_calls: int
     narrowed: bool  # a rule took away something that `tool_choice` alone can't express
     named: bool = False
+    states: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # each machine, and where it is
 
 
 NO_CALLS = Mask("none", (), 1, narrowed=False)
@@ -34,9 +35,10 @@ def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
         _check_defined(exact, defined, f"warmline.tools.{key}")
 
     rules: dict[str, Rule] = {"the server's policy": config.tools, "warmline.tools": asked}
+    states: dict[str, str] = {}
     for name in filter(None, (config.tools.machine, asked.machine)):
-        state, rule = current_state(config.machines[name], turn.messages, config)
-        rules[f"state {state!r} of machine {name!r}"] = rule
+        states[name], rule = current_state(config.machines[name], turn.messages, config)
+        rules[f"state {states[name]!r} of machine {name!r}"] = rule
     tools = tuple(
         tool
         for tool in turn.tools
@@ -62,6 +64,7 @@ def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
         max_calls=1 if single else config.mask.max_calls,
         narrowed=bool(turn.tools) and not expressible,
         named=turn.choice.named,
+        states=tuple(states.items()),
     )
 
 

@@ -134,10 +134,6 @@ def _defuse(value: Any, markers: re.Pattern[str]) -> Any:
     return value
 
 
-def readable(text: str) -> str:
-    return text.replace(_BREAK, "")
-
-
 def flatten(pieces: Iterable[Piece]) -> "array[int]":
     tokens = array("I")
     for piece in pieces:

@@ -18,6 +18,7 @@ class Entry:
     """One turn. It shares its history and its tokens with the turn before."""
 
     id: str  # of the reply
+    tenant: str
     lease: str
     conversation: str
     client_id: str
@@ -115,6 +116,15 @@ class Ledger:
             entry, chain = self._by_history.get(chain), chain.before
             if entry and entry.length > after and entry.conversation == last.conversation:
                 self._forget(entry)
+
+    def forget(self, tenant: str, conversation: str) -> bool:
+        """False if no turn of it was known."""
+        own = [
+            entry for entry in self._entries if entry.conversation == conversation and entry.tenant == tenant
+        ]
+        for entry in own:
+            self._forget(entry)
+        return bool(own)
 
     def _forget(self, entry: Entry) -> None:
         del self._by_history[entry.history]

@@ -1,6 +1,6 @@
 """Structures that share what is common, and know how much memory is alive."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -48,7 +48,9 @@ def extend(chain: Chain[T] | None, items: Iterable[T], meter: Meter, size: int =
     return Chain(chain, added, Charge(meter, 200 + 8 * len(added) + size))
 
 
-def rechain(chain: Chain[T] | None, items: list[T], meter: Meter) -> Chain[T]:
+def rechain(
+    chain: Chain[T] | None, items: list[T], meter: Meter, size: Callable[[T], int] = lambda _: 0
+) -> Chain[T]:
     """A chain of `items` that shares the longest beginning that it can with `chain`."""
     links = []
     while chain:
@@ -59,4 +61,8 @@ def rechain(chain: Chain[T] | None, items: list[T], meter: Meter) -> Chain[T]:
         if tuple(items[length : length + len(link.items)]) != link.items:
             break
         chain, length = link, length + len(link.items)
-    return extend(chain, items[length:], meter)
+    # The last item gets a link of its own: in a prompt it is the cue, which the next turn replaces.
+    added = items[length:]
+    for part in filter(None, (added[:-1], added[-1:])):
+        chain = extend(chain, part, meter, sum(map(size, part)))
+    return chain or extend(None, (), meter)

@@ -1,7 +1,9 @@
 """Why a prompt wasn't served from the cache."""
 
 from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Literal
 
 import numpy as np
@@ -16,6 +18,17 @@ Cause = Literal[
     "cold", "evicted", "system_changed", "tools_changed", "messages_changed", "template", "reduced"
 ]
 
+ADVICE: dict[str, str] = {
+    "cold": "A first turn has to be computed. Begin all conversations with the same instructions and tools.",
+    "evicted": "The cache is too small for this traffic. Enlarge it, offload it, or set a breakpoint.",
+    "system_changed": "Keep the instructions fixed, and send what changes as a later message.",
+    "tools_changed": "Send the same tools in the same order at every turn, and narrow them with tool_choice.",
+    "messages_changed": "Only append to the history. If it must be trimmed, trim rarely and deeply.",
+    "template": "The chat template rewrites an earlier turn. Most often it drops reasoning.",
+    "reduced": "The server cut the history to fit its window. A larger window is cut less often.",
+}
+
+_QUOTED = 32  # tokens on each side of a difference
 _REDUCTIONS = ("result_offloaded", "arguments_offloaded", "reasoning_cleared")
 _CUE_TOKENS = 32  # more than any template puts between a history and its reply
 
@@ -25,6 +38,21 @@ class Miss:
     cause: Cause
     where: str
     tokens: int
+
+
+def lost_tokens(miss: Miss | None) -> int:
+    """Those that had been computed before."""
+    return miss.tokens if miss and miss.cause != "cold" else 0
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Two prompts around the place where they part."""
+
+    token: int
+    before: str
+    was: str
+    now: str
 
 
 @dataclass(frozen=True)
@@ -56,6 +84,15 @@ def shared_length(first: "array[int]", second: "array[int]") -> int:
     size = min(len(first), len(second))
     different = np.flatnonzero(np.asarray(first)[:size] != np.asarray(second)[:size])
     return int(different[0]) if len(different) else size
+
+
+def difference(earlier: Entry, tokens: "array[int]", decode: Callable[[Sequence[int]], str]) -> Difference:
+    old = flatten(unchain(earlier.pieces)) + earlier.generated[:-1]
+    place = shared_length(old, tokens)
+    # Decoded with their context, since the place may be inside a character.
+    was, now = (decode(own[max(place - _QUOTED, 0) : place + _QUOTED]) for own in (old, tokens))
+    same = len(commonprefix([was, now]))  # noqa: RUF071 (these are texts, not paths)
+    return Difference(place, was[:same], was[same:], now[same:])
 
 
 def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") -> Comparison:

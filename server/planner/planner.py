@@ -13,7 +13,7 @@ from warmline.server.planner.encoding import Encoder, flatten
 from warmline.server.planner.layout import Layout, Layouts
 from warmline.server.planner.ledger import Entry, Ledger, Lineage
 from warmline.server.planner.memory import Charge, extend, rechain
-from warmline.server.planner.miss import Comparison, Miss, compare
+from warmline.server.planner.miss import Comparison, Difference, Miss, compare, difference
 from warmline.server.planner.probe import probe
 from warmline.server.planner.prompt import Prompt, Prompter
 from warmline.server.planner.template import Template
@@ -270,6 +270,12 @@ class Planner:
         miss = self.compare(plan, plan.previous).miss(cached, block)
         return Miss("evicted", "", miss.tokens) if miss and plan.cold else miss
 
+    def difference(self, plan: Plan, miss: Miss | None) -> Difference | None:
+        """None unless the miss comes from a change."""
+        if plan.previous is None or miss is None or miss.cause == "evicted":
+            return None
+        return difference(plan.previous, plan.tokens, self.encoder.decode)
+
     def compare(self, plan: Plan, earlier: Entry) -> Comparison:
         return compare(earlier, plan.lineage, plan.view, plan.tokens)
 
@@ -283,6 +289,7 @@ class Planner:
         size += 0 if parent and plan.view.briefed is parent.view.briefed else 4 * len(plan.view.briefed.text)
         entry = Entry(
             id=outcome.reply_id,
+            tenant=lineage.turn.tenant,
             lease=plan.lease,
             conversation=plan.conversation,
             client_id=lineage.turn.conversation,

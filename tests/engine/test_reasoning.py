@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.agent import TEMPLATES
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, body, send
+from support.http import PATHS, PROTOCOLS, body, one_call, send
 from transformers import LlamaConfig, LlamaForCausalLM
 
 pytestmark = pytest.mark.slow
@@ -53,9 +53,8 @@ def asking(protocol, seed):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_required_call_follows_the_reasoning_through_rejected_drafts(client, protocol):
-    for seed in range(2):
-        reply = send(client, protocol, asking(protocol, seed))
-        assert reply.calls[0] == ("read", {"ones": [1] * 12}) and not reply.text.strip()
+    reply = send(client, protocol, asking(protocol, PROTOCOLS.index(protocol)) | one_call(protocol))
+    assert reply.calls == [("read", {"ones": [1] * 12})] and not reply.text.strip()
     drafts = [
         line
         for line in client.get("/metrics").text.splitlines()

@@ -191,9 +191,14 @@ def test_the_model_reads_a_skill_and_adds_to_its_memory(client):
     skill = "---\ndescription: How to open the office door.\n---\nType the code 7391 on the keypad.\n"
     client.put(f"{files}/skills/door/SKILL.md", content=skill)
     fields = {"tokens": 120, "temperature": 0, "warmline": {"workspace": "desk"}}
-    first = sdks.send("chat", request("chat", "Read your skill on how to open the door.", [], [], **fields))
+    first = sdks.send(
+        "chat",
+        request("chat", "Read your skill on how to open the door, and tell me the code.", [], [], **fields),
+    )
     assert "7391" in first.text
-    second = sdks.send("chat", request("chat", "Remember that my name is Ana.", [], [], **fields))
+    second = sdks.send(
+        "chat", request("chat", "Add this fact to your memory: my name is Ana.", [], [], **fields)
+    )
     assert "Ana" in client.get(f"{files}/MEMORY.md").text
     assert second.report["iterations"][0]["cached"] >= first.report["iterations"][0]["prompt"] - 64
 

@@ -94,15 +94,15 @@ def test_with_room_nobody_is_held(policy):
 
 
 def test_a_tenant_over_its_budget_loses_breakpoints_before_others(policy):
-    policy.mark("modest", "one", prefix(0, 20), 300, 0)
-    policy.mark("greedy", "two", prefix(20, 100), 300, 1)
+    policy.mark("modest", Hints("one"), prefix(0, 20), 300, 0)
+    policy.mark("greedy", Hints("two"), prefix(20, 100), 300, 1)
     policy.grow(50, 2)
     assert (held(policy, "modest"), held(policy, "greedy")) == (20, 30)
 
 
 def test_a_breakpoint_lasts_its_time_and_a_use_renews_it(policy):
-    policy.mark("a", "", prefix(0, 20), 300, 0)
-    policy.mark("a", "", prefix(0, 20), 300, 200)
+    policy.mark("a", Hints(), prefix(0, 20), 300, 0)
+    policy.mark("a", Hints(), prefix(0, 20), 300, 200)
     policy.leases.expire(499)
     assert held(policy, "a") == 20
     policy.leases.expire(500)

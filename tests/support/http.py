@@ -5,6 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from prometheus_client.parser import text_string_to_metric_families
+
 PROTOCOLS = ["chat", "responses", "messages"]
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 
@@ -96,3 +98,27 @@ def kept(prompt):
     A note can go before the newest call, where the earlier prompt ended in 2 tokens that name the role.
     """
     return (prompt - 2) // 32 * 32
+
+
+def as_tenant(key):
+    return {"headers": {"authorization": f"Bearer {key}"}}
+
+
+def gauge(client, name):
+    """The sum of a series on /metrics."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
+def eventually(check):
+    """For what the engine's process does a moment after a request has returned."""
+    for _ in range(600):
+        if result := check():
+            return result
+        time.sleep(0.1)
+    raise AssertionError("it never happened")
+
+
+def window_of(client, conversation):
+    window = client.get(f"/v1/warmline/conversations/{conversation}").json()["window"]
+    return "".join(segment["text"] for segment in window["segments"])

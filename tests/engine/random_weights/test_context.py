@@ -147,7 +147,7 @@ def test_anthropics_compaction_block_comes_back_with_or_without_what_it_stands_f
     reply, report = sdks.message(made, stream)
     block = reply.content[0]
     assert block.type == "compaction" and all(part in block.content for part in (goal, *SECTIONS.values()))
-    assert (reply.stop_reason == "compaction") == pause == (len(reply.content) == 1)
+    assert (reply.stop_reason == "compaction") == pause == (reply.usage.output_tokens == 0)
     assert [one.type for one in reply.usage.iterations] == ["compaction", "message"][: 2 - pause]
 
     answer = [{"role": "assistant", "content": [one.to_dict() for one in reply.content]}]

@@ -84,6 +84,10 @@ def test_a_bad_fork_is_refused(client, sdks, fields, key, status, cause):
 
 def test_the_model_forks_by_itself_and_the_client_sees_none_of_it(sdks, tokenizer):
     bias = {str(token): 50 for token in tokenizer.convert_tokens_to_ids(["fork", '"]'])}
+    fresh = [
+        token for text, token in tokenizer.vocab.items() if "fresh".startswith(text.lstrip('Ġ":') or "-")
+    ]
+    bias |= dict.fromkeys(map(str, fresh), -100)  # so the fork is a shared one
     own = {"fork_tool": True, "context": {"enabled": False, "max_steps": 1, "read_tokens": 100}}
     fields = {"warmline": own, "logit_bias": bias, "temperature": 0, "parallel_tool_calls": False}
     goal = source(token_hex(4), 2000)

@@ -1,0 +1,80 @@
+"""What every request passes first: its key, its route, its size and its place in the queue."""
+
+import re
+from collections import Counter
+
+from fastapi import HTTPException
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmline.server.api.common import openai_error
+from warmline.server.api.messages import Messages
+from warmline.server.api.tenants import tenant_of
+from warmline.server.api.transport import refused
+from warmline.server.turn import Refusal
+
+MAX_BODY_BYTES = 64 << 20
+
+# These hold no tenant's text and change nothing.
+_OPEN = re.compile(r"/(health|ping|metrics|load|version|openapi\.json|docs|inspector(/[\w.]*)?)")
+# These keep tenants apart. vLLM's others share one cache or control the engine, so keys close them.
+_SEPARATED = re.compile(
+    r"/(v1/(models|(chat/)?completions|messages(/count_tokens)?|responses(/[^/]+)?|warmline/.*)"
+    r"|tokenize|detokenize|tokenizer_info)/?"
+)
+_TOO_LARGE = f"the request is larger than {MAX_BODY_BYTES >> 20} MB"
+
+
+class Door:
+    """Middleware. It is the outermost, so it runs before vLLM's own check of the key."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._inside: Counter[str] = Counter()  # by tenant
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope.get("method") == "OPTIONS":
+            return await self._app(scope, receive, send)
+        request, path = HTTPConnection(scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        tenant = tenant_of(request)
+        queues = scope.get("method") == "POST" and not path.endswith(("/steer", "/ping"))
+        if refusal := self._refusal(request, path, tenant, queues):
+            error = Messages.error if path.startswith("/v1/messages") else openai_error
+            return await refused(error, refusal)(scope, receive, send)
+        if tenant:  # vLLM reads only this header
+            MutableHeaders(scope=scope)["authorization"] = f"Bearer {request.app.state.tenants[tenant]}"
+        self._inside[tenant] += queues
+        try:
+            await self._app(scope, _bounded(receive), send)
+        finally:
+            self._inside[tenant] -= queues
+
+    def _refusal(self, request: HTTPConnection, path: str, tenant: str, queues: bool) -> Refusal | None:
+        state = request.app.state
+        if state.tenants and not _OPEN.fullmatch(path):
+            if not tenant:
+                return Refusal("the API key is missing or wrong", status=401)
+            if not _SEPARATED.fullmatch(path):
+                return Refusal(f"a server with API keys has no route {path[:80]!r}", status=404)
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return Refusal(_TOO_LARGE, status=413)
+        if queues and self._inside[tenant] >= (limit := state.args.warmline.server.max_requests):
+            return Refusal(
+                f"{limit} requests of yours are running or waiting, which is the limit", status=429
+            )
+        return None
+
+
+def _bounded(receive: Receive) -> Receive:
+    """For a body that doesn't announce its length."""
+    size = 0
+
+    async def counted() -> Message:
+        nonlocal size
+        message = await receive()
+        if (size := size + len(message.get("body", b""))) > MAX_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)  # the one kind that FastAPI lets through
+        return message
+
+    return counted

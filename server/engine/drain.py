@@ -1,0 +1,46 @@
+"""Stopping on a signal. vLLM's own way stops the engine first, which fails a reply of several runs."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+from vllm.exceptions import GracefulHTTPError
+
+_LAST_WORDS_S = 5  # for the errors to reach their clients
+
+logger = logging.getLogger("vllm.warmline")
+
+
+class Drain:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.was_asked = False  # while the engine lived; any other end is a failure
+
+    @asynccontextmanager
+    async def lifespan(self, app: Any) -> AsyncIterator[None]:
+        """It begins after vLLM has set its handlers, so ours replace them."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._begin, app.state)
+        yield
+
+    def _begin(self, state: Any) -> None:
+        """uvicorn closes the port and waits for the open requests. A second signal ends the wait."""
+        seconds = 0 if state.server.should_exit else self._seconds
+        logger.info("Stopping. Open requests have %g s to finish", seconds)
+        self.was_asked |= not state.engine_client.errored
+        state.server.should_exit = True
+        state.server.config.timeout_graceful_shutdown = seconds + _LAST_WORDS_S
+        asyncio.get_running_loop().call_later(seconds, _cut_off, state.engine_client)
+
+
+def _cut_off(client: Any) -> None:
+    """The output processor is private. A reply that is between two runs is caught by the next round."""
+    error = GracefulHTTPError(
+        "the server is stopping; send the request again", HTTPStatus.SERVICE_UNAVAILABLE
+    )
+    client.output_processor.propagate_error(error)
+    asyncio.get_running_loop().call_later(0.5, _cut_off, client)

@@ -1,0 +1,34 @@
+"""The parts of vLLM's HTTP layer that our routes use."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from fastapi import Request, Response
+from vllm.entrypoints.openai.completion.api_router import create_completion
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
+from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
+
+from warmline.server.engine.fields import confined
+from warmline.server.engine.generation import refusals
+from warmline.server.turn import Json
+
+HEARTBEAT_S = 10.0
+_CLIENT_LEFT = 499
+
+
+async def while_connected(request: Request, work: Callable[[], Awaitable[Response]]) -> Response:
+    """Cancels the work if the client leaves, and counts it on `/load`. The body must have been read."""
+    handle = with_cancellation(load_aware_call(lambda *_: work()))
+    return await handle(None, request) or Response(status_code=_CLIENT_LEFT)
+
+
+def with_heartbeat(stream: AsyncIterator[str]) -> Any:
+    return with_sse_keep_alive(stream, HEARTBEAT_S)
+
+
+async def complete(body: Json, tenant: str, request: Request) -> Response:
+    """vLLM's own `/v1/completions`, in the tenant's cache."""
+    with refusals():
+        asked = CompletionRequest.model_validate(confined(body, tenant))
+        return await create_completion(asked, request) or Response(status_code=_CLIENT_LEFT)

@@ -1,0 +1,160 @@
+"""Each tenant's recent turns and totals, within a budget of memory. For the event loop alone."""
+
+import time
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from secrets import token_hex
+
+from warmline.server.config import InspectorSettings
+from warmline.server.inspector.run import Run
+from warmline.server.inspector.sight import Landmark, Stretch
+from warmline.server.masking.policy import Mask
+from warmline.server.planner.memory import Chain, Charge, Meter, rechain
+from warmline.server.planner.miss import Difference
+from warmline.server.reply import End, Report, Usage
+from warmline.server.turn import Json, Turn
+
+MAX_TURNS = 1000  # of a conversation, and of a tenant's first-token times
+_TITLE = 80  # characters
+
+
+@dataclass(frozen=True)
+class Served:
+    """It shares its window with the turn before. The ledger can't stand in: it forgets what was cut."""
+
+    id: str
+    number: int
+    at: float
+    usage: Usage
+    report: Report
+    first_token_s: float | None
+    mask: Json
+    stretches: Chain[Stretch] | None
+    landmarks: Chain[Landmark] | None
+    difference: Difference | None
+    charge: Charge
+
+
+@dataclass
+class Totals:
+    turns: int = 0
+    prompt: int = 0
+    cached: int = 0
+    missed_tokens: Counter[str] = field(default_factory=Counter)  # by cause
+    missed_turns: Counter[str] = field(default_factory=Counter)
+    latest_miss: dict[str, tuple[str, str]] = field(default_factory=dict)  # the turn's id, and the place
+
+    def add(self, turn: Served) -> None:
+        self.turns += 1
+        self.prompt += turn.usage.prompt
+        self.cached += turn.usage.cached
+        if miss := turn.report.miss:
+            self.missed_tokens[miss.cause] += miss.tokens
+            self.missed_turns[miss.cause] += 1
+            self.latest_miss[miss.cause] = turn.id, miss.where
+
+
+@dataclass
+class Conversation:
+    id: str
+    title: str = ""
+    totals: Totals = field(default_factory=Totals)
+    turns: deque[Served] = field(default_factory=deque)
+
+
+@dataclass
+class Account:
+    """All that one tenant may see."""
+
+    totals: Totals = field(default_factory=Totals)
+    first_tokens: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_TURNS))
+    conversations: dict[str, Conversation] = field(default_factory=dict)  # the latest last
+    turns: dict[str, Served] = field(default_factory=dict)
+    runs: set[Run] = field(default_factory=set)
+
+
+class Records:
+    def __init__(self, settings: InspectorSettings) -> None:
+        self._settings, self.meter = settings, Meter()
+        self.accounts: defaultdict[str, Account] = defaultdict(Account)
+        self._by_age: OrderedDict[tuple[str, str], None] = OrderedDict()
+
+    @contextmanager
+    def running(self, turn: Turn) -> Iterator[Run]:
+        run, runs = Run(turn.conversation), self.accounts[turn.tenant].runs
+        runs.add(run)
+        try:
+            yield run
+        finally:
+            runs.discard(run)
+
+    def add(self, run: Run, turn: Turn, mask: Mask, end: End) -> None:
+        assert end.report
+        account, name = self.accounts[turn.tenant], end.report.conversation
+        conversation = account.conversations.pop(name, None) or Conversation(name)
+        if self._settings.prompts and not conversation.title:
+            asked = (one.parts[-1] for one in reversed(turn.history) if one.role == "user" and one.parts)
+            conversation.title = next(asked, "")[:_TITLE]
+        served = self._served(run, mask, end.usage, end.report, conversation)
+        account.runs.discard(run)
+        account.conversations[name], account.turns[served.id] = conversation, served
+        account.first_tokens.extend(filter(None, [served.first_token_s]))
+        account.totals.add(served)
+        conversation.totals.add(served)
+        conversation.turns.append(served)
+        self._by_age[turn.tenant, name] = None
+        self._by_age.move_to_end((turn.tenant, name))
+        if len(conversation.turns) > MAX_TURNS:
+            self._drop_oldest_turn(turn.tenant, name)
+        while self.meter.used > self._settings.memory_mb << 20 and self._by_age:
+            self._drop_oldest_turn(*next(iter(self._by_age)))
+
+    def forget(self, tenant: str, conversation: str) -> bool:
+        """False if it was not known."""
+        was_known = (tenant, conversation) in self._by_age
+        while (tenant, conversation) in self._by_age:
+            self._drop_oldest_turn(tenant, conversation)
+        return was_known
+
+    def _drop_oldest_turn(self, tenant: str, name: str) -> None:
+        account = self.accounts[tenant]
+        del account.turns[account.conversations[name].turns.popleft().id]
+        if not account.conversations[name].turns:
+            del account.conversations[name], self._by_age[tenant, name]
+
+    def _served(
+        self, run: Run, mask: Mask, usage: Usage, report: Report, conversation: Conversation
+    ) -> Served:
+        last = conversation.turns[-1] if conversation.turns else None
+        stretches = landmarks = None
+        if sight := run.sight:
+            stretches = rechain(
+                last.stretches if last else None,
+                sight.stretches,
+                self.meter,
+                lambda one: 150 + 4 * len(one.tokens),
+            )
+            landmarks = rechain(
+                last.landmarks if last else None,
+                sight.landmarks,
+                self.meter,
+                lambda one: 150 + one.text.__sizeof__(),
+            )
+        allowed = dict.fromkeys(tool.name for tool in mask.tools)
+        masked = [name for name in run.defined if name not in allowed]
+        size = 4000 + 200 * len(report.changes) + 80 * (len(allowed) + len(masked)) + len(conversation.id)
+        return Served(
+            id=f"turn_{token_hex(12)}",
+            number=conversation.totals.turns + 1,
+            at=time.time(),
+            usage=usage,
+            report=report,
+            first_token_s=run.first_token_at and run.first_token_at - run.began,
+            mask={"mode": mask.mode, "allowed": list(allowed), "masked": masked, "states": dict(mask.states)},
+            stretches=stretches,
+            landmarks=landmarks,
+            difference=sight.difference if sight else None,
+            charge=Charge(self.meter, size),
+        )

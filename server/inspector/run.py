@@ -1,0 +1,19 @@
+"""One run of the model while it is under way. Its backend fills in what it learns."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from warmline.server.inspector.sight import Sight
+
+
+@dataclass(eq=False)
+class Run:
+    conversation: str = ""
+    began: float = field(default_factory=time.monotonic)
+    tokens: int | None = None  # in its prompt
+    continues: bool = False  # a turn that was served before
+    has_begun: Callable[[], bool] = lambda: False  # to make tokens
+    first_token_at: float | None = None
+    defined: tuple[str, ...] = ()  # the tools in its prompt
+    sight: Sight | None = None

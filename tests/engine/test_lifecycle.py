@@ -1,0 +1,152 @@
+"""One data folder through two servers: the first is stopped by a signal, and the second loses its engine."""
+
+import json
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+from support.grammars import closed
+from support.http import PATHS, PROTOCOLS, as_tenant, body, eventually, send
+from support.reducing import source
+from support.sdks import Step, request
+
+from warmline.benchmarks import workloads
+from warmline.benchmarks.servers import COMMANDS, started
+from warmline.server import cli
+
+pytestmark = pytest.mark.slow
+
+SECRET = "periwinkle"
+CONFIG = "[server]\nmax_requests = 4\n[inspector]\nprompts = false\n"
+FLAGS = "--load-format dummy --num-gpu-blocks-override 1281 --max-model-len 40000 --shutdown-timeout 600"
+FILE = "/v1/warmline/workspaces/desk/files/MEMORY.md"
+TOOLS = [{"name": "read_file", "parameters": closed()}]
+STEPS = [Step(f"c{number}", "read_file", {}, source(number, 600)) for number in range(9)]
+
+
+@pytest.fixture(scope="module")
+def serve(random_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lifecycle")
+    (folder / "config.toml").write_text(CONFIG)
+    own = "--config config.toml --data-dir data --record traffic.jsonl --api-key one two"
+
+    @contextmanager
+    def serve():
+        command = [*COMMANDS["warmline"], random_model, *FLAGS.split(), *own.split()]
+        with (
+            started(command, folder / "log", folder) as (url, process),
+            httpx.Client(base_url=url, timeout=600, **as_tenant("one")) as client,
+        ):
+            yield SimpleNamespace(client=client, process=process, folder=folder)
+
+    return serve
+
+
+@pytest.fixture(scope="module")
+def first(serve):
+    with serve() as server:
+        yield server
+
+
+def stream(stack, client, protocol, tokens=39_000):
+    """The rest of a reply's lines, once the engine has begun it."""
+    made = body(protocol, SECRET, tokens=tokens, ignore_eos=True, stream=True)
+    lines = stack.enter_context(client.stream("POST", PATHS[protocol], json=made)).iter_lines()
+    next(line for line in lines if "delta" in line)
+    return lines
+
+
+def last_event(lines):
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")][-1]
+
+
+def failure(lines):
+    event = last_event(lines)
+    return event.get("response", event)["error"]["message"]
+
+
+def status(client, path):
+    with suppress(httpx.TransportError):
+        return client.get(path).status_code
+
+
+def test_a_recording_is_read_by_explain_and_bench(first, random_model, capsys):
+    client, file = first.client, first.folder / "traffic.jsonl"
+    for turn in range(2):
+        for protocol, steps in (("chat", STEPS), ("messages", STEPS[4:])):
+            send(client, protocol, request(protocol, f"Read by {protocol}.", steps[: turn + 1], TOOLS))
+    earlier = client.post(PATHS["responses"], json=body("responses", "First.")).json()["id"]
+    send(client, "responses", body("responses", "Second.", previous_response_id=earlier))
+    assert client.post(PATHS["chat"], json={}).status_code == 400
+
+    assert [len(steps) for steps in workloads.replayed(file)] == [2, 2, 2]
+    assert "Bearer" not in file.read_text() and file.stat().st_mode & 0o077 == 0
+    cli.main(["explain", str(file), "--model", random_model, "--json"])
+    explained = json.loads(capsys.readouterr().out)
+    assert len(explained["requests"]) == 6 and explained["warmline"]["refused"] == 0
+    out = first.folder / "bench"
+    cli.main(f"bench --url ours={client.base_url} --api-key one --replay {file} --out {out}".split())
+    assert json.loads((out / "results.json").read_text())[file.name]["ours"]["turns"] == 6
+
+
+def test_a_full_queue_is_a_429_for_its_own_tenant_until_a_client_leaves(first):
+    client = first.client
+    with ExitStack() as stack:
+        running = [stream(stack, client, "chat") for _ in range(4)]
+        for protocol in PROTOCOLS:
+            refused = client.post(PATHS[protocol], json=body(protocol, "Hi"))
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert send(client, "chat", body("chat", "Hi"), **as_tenant("two")).prompt
+        assert client.get("/v1/warmline/overview").json()["generating"] == len(running)
+    eventually(lambda: client.get("/v1/warmline/overview").json()["generating"] == 0)
+    assert send(client, "chat", body("chat", "Hi")).prompt
+
+
+def test_text_stays_out_of_the_log_and_by_the_setting_out_of_the_inspector(first):
+    client = first.client
+    for text in (SECRET + " word" * 100, SECRET + " other" * 100):
+        send(client, "chat", body("chat", text, TOOLS, system=text, prompt_cache_key="private"))
+    for bad in ({"temperature": SECRET}, {"stop": [SECRET, ""]}, {"messages": [{"role": SECRET}]}):
+        assert client.post(PATHS["chat"], json=body("chat", SECRET) | bad).status_code == 400
+    client.put(FILE, content=SECRET)
+    assert client.get("/v1/warmline/workspaces/desk/search", params={"query": SECRET}).json()["hits"]
+
+    turn = client.get("/v1/warmline/conversations/private").json()["turns"][-1]
+    assert turn["miss"]["cause"] == "system_changed"
+    for path in ("overview", "conversations", "conversations/private", f"turns/{turn['id']}"):
+        assert SECRET not in client.get(f"/v1/warmline/{path}").raise_for_status().text
+    assert status(client, f"/v1/warmline/turns/{turn['id']}/window") == 404
+    log = (first.folder / "log").read_text()
+    assert "/desk/search" in log and SECRET not in log
+
+
+def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(first, serve):
+    reduced = request("chat", "Read them all.", STEPS, TOOLS, warmline={"context": {"window": 5000}})
+    reduced |= {"return_token_ids": True}
+    before = first.client.post(PATHS["chat"], json=reduced).json()
+    first.client.put(FILE, content=SECRET)
+    with ExitStack() as stack:
+        endless = stream(stack, first.client, "chat")
+        short = stream(stack, first.client, "messages", tokens=300)
+        first.process.terminate()
+        assert last_event(short)["type"] == "message_stop"
+        eventually(lambda: status(first.client, "/health") is None)
+        first.process.terminate()
+        assert "stopping" in failure(endless)
+    assert first.process.wait() == 0
+
+    with serve() as second, ExitStack() as stack:
+        client = second.client
+        after = client.post(PATHS["chat"], json=reduced).json()
+        assert "result_offloaded" in str(after["warmline"]["changes"])
+        assert after["prompt_token_ids"] == before["prompt_token_ids"] and client.get(FILE).text == SECRET
+        assert workloads.replayed(second.folder / "traffic.jsonl")[0][0].path == PATHS["chat"]
+
+        streams = [stream(stack, client, protocol) for protocol in PROTOCOLS]
+        children = psutil.Process(second.process.pid).children()
+        next(child for child in children if "EngineCore" in child.name() + "".join(child.cmdline())).kill()
+        assert all(map(failure, streams))
+        assert status(client, "/health") in (503, None)
+        assert second.process.wait() == 1
