@@ -34,13 +34,14 @@ class Drain:
         self.was_asked |= not state.engine_client.errored
         state.server.should_exit = True
         state.server.config.timeout_graceful_shutdown = seconds + _LAST_WORDS_S
-        asyncio.get_running_loop().call_later(seconds, _cut_off, state.engine_client)
+        self._deadline = asyncio.create_task(_cut_off(state.engine_client, seconds))
 
 
-def _cut_off(client: Any) -> None:
+async def _cut_off(client: Any, seconds: float) -> None:
     """The output processor is private. A reply that is between two runs is caught by the next round."""
-    error = GracefulHTTPError(
-        "the server is stopping; send the request again", HTTPStatus.SERVICE_UNAVAILABLE
-    )
-    client.output_processor.propagate_error(error)
-    asyncio.get_running_loop().call_later(0.5, _cut_off, client)
+    words = "the server is stopping; send the request again"
+    await asyncio.sleep(seconds)
+    while not client.errored:
+        client.output_processor.propagate_error(GracefulHTTPError(words, HTTPStatus.SERVICE_UNAVAILABLE))
+        await client.abort(list(client.output_processor.request_states), internal=True)
+        await asyncio.sleep(0.5)

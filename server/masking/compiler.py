@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from warmline.kernels.automaton import Automaton
 from warmline.kernels.grammar import Grammar, build, piece
-from warmline.server.masking.formats import GAP, CallFormat, Tags, spaced
+from warmline.server.masking.formats import GAP, TAG_KEY, CallFormat, Tags, spaced
 from warmline.server.masking.patterns import PatternCompiler
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.schema import Compiled, compile_schema
@@ -148,6 +148,6 @@ def _finite_arguments(tags: Tags | None) -> Compiled:
         ]
     if tags:
         text = ["scan", tags.value_end, [], False]
-        member = ["seq", tags.key_start, ["regex", r"[^<>\s]+"], spaced(tags.value_start), text, GAP]
+        member = ["seq", tags.key_start, TAG_KEY, spaced(tags.value_start), text, GAP]
         root = ["repeat", member, "", 0, None]
     return Compiled(piece(root, rules), ("#: any object",))

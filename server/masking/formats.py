@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from warmline.kernels.grammar import Grammar
 
 GAP: Grammar = ["regex", r" ?|\n{1,2}[ \t]{0,24}"]
+TAG_KEY: Grammar = ["regex", r"[^<>\s]+"]  # with a bound on its length, outlines runs out of memory
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 from urllib.parse import unquote
 
 from warmline.kernels.grammar import Grammar, number_range, piece
-from warmline.server.masking.formats import GAP, Tags, spaced
+from warmline.server.masking.formats import GAP, TAG_KEY, Tags, spaced
 from warmline.server.masking.patterns import PatternCompiler
 from warmline.server.masking.validation import is_valid
 from warmline.server.turn import Json
@@ -216,6 +216,8 @@ class _Compiler:
         declared, required = schema.get("properties") or {}, schema.get("required") or []
         if not isinstance(required, list):  # draft 3 had `"required": true` on the property itself
             required = []
+        if not all(isinstance(name, str) for name in required):
+            raise _Unsupported("required holds something other than names")
         extra = schema.get("additionalProperties", not (self._closed and "properties" in schema))
         if "patternProperties" in schema:
             extra = True
@@ -240,7 +242,7 @@ class _Compiler:
         # Between tags a free key can't be told from a declared one, so only a free-form object has them.
         if extra is not False and not (tags and properties):
             free = ["key", list(properties)] if properties else ["characters", 0, None]
-            other = member(["regex", r"[^<>\s]{1,128}"] if tags else free, extra, "additionalProperties")
+            other = member(TAG_KEY if tags else free, extra, "additionalProperties")
         if tags:
             return ["bag", members, other, ""]
         return ["seq", "{", GAP, ["bag", members, other, _COMMA], GAP, "}"]

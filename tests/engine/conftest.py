@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from warmline.benchmarks.servers import COMMANDS, running
+from warmline.benchmarks.servers import COMMANDS, started
 
 HERE = Path(__file__).parent
 
@@ -29,8 +29,9 @@ def start(tmp_path_factory):
     @contextmanager
     def start(*flags):
         log = tmp_path_factory.mktemp("server") / "log"
-        with running([*COMMANDS["warmline"], *flags, "--data-dir", str(log.parent)], log) as url:
+        with started([*COMMANDS["warmline"], *flags, "--data-dir", str(log.parent)], log) as (url, process):
             with httpx.Client(base_url=url, headers={"authorization": "Bearer one"}, timeout=600) as client:
+                client.pid = process.pid
                 yield client
             errors = [line for line in log.read_text().splitlines() if " ERROR " in line]
             assert not [line for line in errors if "Error with model" not in line][-40:]  # vLLM logs a 404 so

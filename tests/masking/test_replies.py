@@ -107,3 +107,15 @@ def test_vllms_parser_reads_the_same_call(form, tokenizer):
     text = WRITERS[form]("read", ARGUMENTS)
     theirs = [call.function for call in parser.extract_tool_calls(text, request).tool_calls]
     assert [(call.name, json.loads(call.arguments)) for call in theirs] == read(form, [text])[1] != []
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_a_tool_with_free_form_arguments_takes_any_key(form):
+    reply = reply_grammar([Tool("a", None, {"type": "object"})], form=form)
+    assert accepts(reply, WRITERS[form]("a", {"größe": "x", "n": "y"}))
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_a_required_name_that_is_no_string_leaves_the_arguments_to_the_later_check(form):
+    reply = reply_grammar([Tool("a", None, {"type": "object", "required": [7]})], form=form)
+    assert accepts(reply, WRITERS[form]("a", {"b": "x"})) and "a" in reply.unchecked

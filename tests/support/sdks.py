@@ -73,12 +73,11 @@ class Sdks:
         self.anthropic = anthropic.Anthropic(base_url=str(client.base_url), **STRICT)
         self.model = model
 
-    def under(self, conversation):
-        other, header = copy(self), {"default_headers": {"x-session-id": conversation}}
-        other.openai, other.anthropic = (
-            self.openai.with_options(**header),
-            self.anthropic.with_options(**header),
-        )
+    def under(self, conversation, key="one"):
+        """A connection is not kept, since a busy client may find it closed."""
+        other, headers = copy(self), {"x-session-id": conversation, "connection": "close"}
+        other.openai = self.openai.with_options(api_key=key, default_headers=headers)
+        other.anthropic = self.anthropic.with_options(api_key=key, default_headers=headers)
         return other
 
     def send(self, protocol, made, stream=False):

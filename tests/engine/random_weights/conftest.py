@@ -5,6 +5,9 @@ from support.relay import relaying
 from support.sdks import Sdks
 
 CONFIG = """
+planner = { ledger_mb = 16, responses_mb = 4, parents_mb = 8 }  # so that a soak fills them
+inspector = { memory_mb = 8 }
+
 [machines.read_first]
 start = "unread"
 states.unread = { allow = ["read"], mode = "required", next = [{ on = "success", to = "read" }] }
