@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from warmline.benchmarks.workloads import files_in, read_json
+from warmline.benchmarks.inputs import files_in, read_json
 from warmline.scheduler.settings import Settings
 
 BLOCK = 64

@@ -2,16 +2,16 @@
 
 import json
 import random
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel
 
-from warmline.server.config import describe
-from warmline.server.recording import KEPT_HEADERS, read_recording
+from warmline.benchmarks.inputs import files_in, read_json, read_recording
 
 Json = dict[str, Any]
 
@@ -20,6 +20,7 @@ _WORDS = (  # one token each, in the tokenizers that we know
     "price did not match so support will check each record before any refund is paid back to this customer"
 ).split()
 _AREAS = ("order", "invoice", "ticket", "customer", "shipment", "refund")
+_SENT_ON = re.compile(r"anthropic-(version|beta)|.*(session|thread|agent)-id")  # other headers may hold keys
 
 
 @dataclass(frozen=True)
@@ -109,29 +110,6 @@ class _Run(BaseModel):
     traj: list[_Message]
 
 
-def read_json(path: Path, shape: Any) -> Any:
-    """Raises ValueError with the file and the place in it."""
-    try:
-        return TypeAdapter(shape).validate_json(path.read_text(encoding="utf-8-sig"))
-    except ValidationError as error:
-        raise ValueError(f"{path}: {describe(error)}") from None
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def files_in(path: Path, *suffixes: str) -> list[Path]:
-    if not path.exists():
-        raise ValueError(f"{path}: there is no such file or folder")
-    found = (
-        [file for file in sorted(path.iterdir()) if file.suffix.lower() in suffixes]
-        if path.is_dir()
-        else [path]
-    )
-    if not found:
-        raise ValueError(f"{path}: there is no {' or '.join(suffixes)} file in it")
-    return found
-
-
 def replayed(path: Path) -> list[Conversation]:
     """A recording (.jsonl), tau-bench's runs (.json, beside a tools.json), or a folder of either."""
     conversations = []
@@ -150,7 +128,7 @@ def _recorded(file: Path) -> list[Conversation]:
     conversations: dict[tuple[str, str], Conversation] = {}
     for request in read_recording(file):
         if not request.path.endswith("count_tokens"):
-            kept = {name: value for name, value in request.headers.items() if name in KEPT_HEADERS}
+            kept = {name: value for name, value in request.headers.items() if _SENT_ON.fullmatch(name)}
             steps = conversations.setdefault((request.tenant, request.conversation), [])
             steps.append(Step(request.body, request.path, kept))
     return list(conversations.values())

@@ -16,9 +16,11 @@ _COMMANDS = {
     "workspace": ("warmline.server.commands.workspace", "copy a folder to a workspace, or back"),
     "spec": ("warmline.server.commands.spec", "draft a workspace's requirements, design and tasks"),
     "bench": ("warmline.benchmarks.cli", "replay agent traffic against Warmline and stock vLLM"),
-    "explain": ("warmline.server.explain", "show where and why recorded requests miss the cache"),
+    "explain": ("warmline.server.commands.explain", "show where and why recorded requests miss the cache"),
     "simulate": ("warmline.benchmarks.simulate", "run traces through vLLM's scheduler on a virtual clock"),
 }
+# These time a part of the server from inside, and the other benchmarks reach it only over HTTP.
+_TIMINGS = {("bench", part): f"warmline.server.commands.time_{part}" for part in ("planner", "masks")}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
     try:
-        import_module(_COMMANDS[command][0]).run(argv[1:])
+        if timing := _TIMINGS.get((command, "".join(argv[1:2]))):
+            import_module(timing).run(argv[2:])
+        else:
+            import_module(_COMMANDS[command][0]).run(argv[1:])
     except KeyboardInterrupt:
         raise SystemExit(130) from None
 

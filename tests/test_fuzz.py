@@ -9,6 +9,7 @@ from support.agent import Server
 from support.fuzzing import REQUESTS, SCHEMA, damaged, garbled
 from support.grammars import WRITERS, accepts, hermes, reply_grammar
 
+from warmline.benchmarks.inputs import read_recording
 from warmline.benchmarks.traces import read_traces
 from warmline.server.api import handover
 from warmline.server.api.chat import Chat
@@ -22,7 +23,6 @@ from warmline.server.masking.formats import FORMATS
 from warmline.server.masking.policy import resolve
 from warmline.server.masking.reader import CallReader
 from warmline.server.planner import notes
-from warmline.server.recording import read_recording
 from warmline.server.turn import Call, Message, Refusal, Tool
 
 READERS = {kind.path: kind for kind in (Chat, Messages)}
@@ -43,7 +43,8 @@ models.big = "b"
 [context]
 window = 2000
 """
-SKILL = "---\nname: a\ndescription: >\n  Opens: doors.\n---\n# Door\n- [ ] See [b](../b.md), 门 and a/b.py\nfrom . import b\n"
+SKILL = "---\nname: a\ndescription: >\n  Opens: doors.\n---\n"
+SKILL += "# Door\n- [ ] See [b](../b.md), 门 and a/b.py\nfrom . import b\n"
 
 
 @pytest.mark.parametrize("path", REQUESTS)

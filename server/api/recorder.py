@@ -9,10 +9,14 @@ from contextlib import aclosing
 from pathlib import Path
 
 from warmline.server.api.common import Exchange
-from warmline.server.recording import KEPT_HEADERS
 from warmline.server.reply import End, Event
 from warmline.server.threads import on
 from warmline.server.turn import Json, digest
+
+_KEPT_HEADERS = {  # the others may hold keys
+    *("x-session-id", "session-id", "thread-id", "x-claude-code-session-id", "x-claude-code-agent-id"),
+    *("anthropic-version", "anthropic-beta"),
+}
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -34,7 +38,7 @@ class Recorder:
         arrived: float,
     ) -> AsyncGenerator[Event, None]:
         """The line is written just before the reply ends, when its conversation is known."""
-        kept = {name: value for name, value in headers.items() if name in KEPT_HEADERS}
+        kept = {name: value for name, value in headers.items() if name in _KEPT_HEADERS}
         line: Json = {"t": round(arrived, 3), "path": exchange.path, "headers": kept}
         line |= {"tenant": digest("recorded", tenant).hex()[:12]} if tenant else {}
         async with aclosing(events):

@@ -1,1 +1,1 @@
-"""Commands that talk to a running server."""
+"""The commands other than `serve`."""

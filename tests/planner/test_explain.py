@@ -4,11 +4,11 @@ import pytest
 from support.agent import template
 from support.models import GRANITE
 
+from warmline.benchmarks.inputs import read_recording
 from warmline.server import cli
+from warmline.server.commands.explain import totals
+from warmline.server.commands.rehearsal import rehearse
 from warmline.server.config import Config
-from warmline.server.explain import totals
-from warmline.server.recording import read_recording
-from warmline.server.rehearsal import rehearse
 
 
 def line(system, *texts):

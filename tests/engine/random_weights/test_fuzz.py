@@ -56,7 +56,8 @@ def test_schemathesis_finds_no_server_error(client, tmp_path):
         "@schemathesis.hook\n"
         "def map_body(context, body):\n"
         "    short = {'max_tokens': 2, 'max_output_tokens': 2}\n"
-        "    return body | short if isinstance(body, dict) and body.keys() & {'messages', 'input'} else body\n"
+        "    generates = isinstance(body, dict) and body.keys() & {'messages', 'input'}\n"
+        "    return body | short if generates else body\n"
     )
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks"\n')
     flags = f"--checks not_a_server_error --phases fuzzing --max-examples {4 * SCALE} --seed 1"

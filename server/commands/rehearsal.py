@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from warmline.benchmarks.inputs import Recorded
 from warmline.server.api.chat import Chat
 from warmline.server.api.common import Exchange
 from warmline.server.api.messages import Messages
@@ -15,7 +16,6 @@ from warmline.server.masking.policy import resolve
 from warmline.server.planner.miss import Difference, Miss
 from warmline.server.planner.planner import Limits, Outcome, Planner
 from warmline.server.planner.template import Template
-from warmline.server.recording import Recorded
 from warmline.server.turn import Change, Message, Prefix, Refusal, Turn, digest
 
 _CONTEXT = 1 << 22

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from warmline.benchmarks.inputs import read_recording
+from warmline.server.commands.rehearsal import Rehearsed, rehearse
 from warmline.server.config import load_config
 from warmline.server.planner.miss import ADVICE, lost_tokens
 from warmline.server.planner.template import Template
-from warmline.server.recording import read_recording
-from warmline.server.rehearsal import Rehearsed, rehearse
 
 
 def run(argv: Sequence[str]) -> None:

@@ -1,26 +1,19 @@
-"""Recorded traffic: one request a line, as JSON with the fields of `Recorded`."""
+"""Reads the files that the benchmarks and `explain` are given."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
-
-from warmline.server.config import describe
-from warmline.server.turn import Json
-
-# The others may hold keys.
-KEPT_HEADERS = {
-    *("x-session-id", "session-id", "thread-id", "x-claude-code-session-id", "x-claude-code-agent-id"),
-    *("anthropic-version", "anthropic-beta"),
-}
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
 
 Route = Literal["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"]
 
 
 class Recorded(BaseModel):
+    """One line of a recording."""
+
     path: Route
-    body: Json
+    body: dict[str, Any]
     headers: dict[str, str] = Field(default_factory=dict)
     t: float | None = Field(default=None, ge=0, lt=1e10)  # when it was sent, in seconds from any start
     tenant: str = ""
@@ -47,9 +40,38 @@ def read_recording(path: Path) -> list[Recorded]:
                 if line.strip():
                     requests.append(Recorded.model_validate_json(line).model_copy(update={"line": number}))
     except ValidationError as error:
-        raise ValueError(f"{path}, line {number}: {describe(error)}") from None
+        raise ValueError(f"{path}, line {number}: {_problem(error)}") from None
     except (OSError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
     if not requests:
         raise ValueError(f"{path}: there is no request in it")
     return requests
+
+
+def read_json(path: Path, shape: Any) -> Any:
+    """Raises ValueError with the file and the place in it."""
+    try:
+        return TypeAdapter(shape).validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        raise ValueError(f"{path}: {_problem(error)}") from None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def files_in(path: Path, *suffixes: str) -> list[Path]:
+    if not path.exists():
+        raise ValueError(f"{path}: there is no such file or folder")
+    found = (
+        [file for file in sorted(path.iterdir()) if file.suffix.lower() in suffixes]
+        if path.is_dir()
+        else [path]
+    )
+    if not found:
+        raise ValueError(f"{path}: there is no {' or '.join(suffixes)} file in it")
+    return found
+
+
+def _problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+    return f"{place}: {first['msg']}".lstrip(".: ")
