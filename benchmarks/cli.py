@@ -19,7 +19,7 @@ from warmline.benchmarks.arguments import add_server_options, positive, seconds,
 from warmline.benchmarks.replay import Load, connect, replay
 from warmline.benchmarks.workloads import EVENTS, Conversation
 
-_SUITES = ("quality", "context", "scheduler")
+_SUITES = ("chat", "quality", "context", "scheduler")
 
 
 def run(argv: Sequence[str]) -> None:

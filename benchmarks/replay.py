@@ -27,7 +27,6 @@ class Sample:
     conversation: int
     turn: int
     first_token_s: float = 0.0
-    total_s: float = 0.0
     prompt: int = 0
     cached: int = 0
     output: int = 0
@@ -99,7 +98,7 @@ async def _timed(client: httpx.AsyncClient, step: Step, body: Json, number: int,
         return Sample(number, turn, error=repr(error))
     if not usage:
         return Sample(number, turn, error="the reply has no usage")
-    return Sample(number, turn, first, time.perf_counter() - start, *_counts(usage))
+    return Sample(number, turn, first, *_counts(usage))
 
 
 def _counts(usage: Json) -> tuple[int, int, int]:

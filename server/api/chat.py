@@ -123,7 +123,7 @@ class Chat:
             choice["message"].pop("tool_calls", None)
             if message.calls:
                 choice["message"]["tool_calls"] = [chat_call(call) for call in message.calls]
-        return end.chunk | {"id": self.id, "usage": _usage(end)} | _report(end)
+        return end.chunk | {"id": self.id, "usage": _usage(end)} | common.report(end)
 
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         async for event in events:
@@ -137,7 +137,7 @@ class Chat:
                 chunks = [base | {"choices": [choice]} for choice in choices]
                 if self._wants_usage:
                     chunks.append(base | {"choices": [], "usage": _usage(event)})
-                chunks[-1] |= _report(event)
+                chunks[-1] |= common.report(event)
                 yield "".join(sse(chunk, named=False) for chunk in chunks) + "data: [DONE]\n\n"
 
     def stream_error(self, refusal: Refusal) -> str:
@@ -197,7 +197,3 @@ def _usage(end: End) -> Json:
         "total_tokens": usage.prompt + usage.output,
         "prompt_tokens_details": (given.get("prompt_tokens_details") or {}) | details,
     }
-
-
-def _report(end: End) -> Json:
-    return {"warmline": end.report.json()} if end.report else {}

@@ -11,13 +11,14 @@ from pydantic_core import from_json
 
 from warmline.server.config import Options, describe
 from warmline.server.planner.notes import tools_note
-from warmline.server.reply import Event
+from warmline.server.reply import End, Event
 from warmline.server.turn import Breakpoint, Json, Message, Refusal, Tool, TooLong, Turn
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 1 << 20
 MAX_BREAKPOINTS = 4
+MAX_ID = 1024
 
 SECONDS = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "24h": 86400, "in_memory": 300}
 # vLLM's own request fields that it takes in all three protocols.
@@ -119,7 +120,7 @@ class CacheOptions(Shape):
 
 class OpenAIRequest(Request):
     parallel_tool_calls: bool | None = True
-    prompt_cache_key: str | None = Field(default=None, max_length=1024)
+    prompt_cache_key: str | None = Field(default=None, max_length=MAX_ID)
     prompt_cache_options: CacheOptions | None = None
     prompt_cache_retention: Literal["in_memory", "24h"] | None = None
 
@@ -147,10 +148,12 @@ def read(shape: type[M], value: Any, place: str = "") -> M:
 
 def conversation_id(headers: Mapping[str, str], cache_key: str | None = None) -> str:
     """The most particular id wins: sub-agents share a session."""
+    given = [headers.get("thread-id"), cache_key, headers.get("x-session-id"), headers.get("session-id")]
     if session := headers.get("x-claude-code-session-id"):
-        return "/".join(filter(None, [session, headers.get("x-claude-code-agent-id")]))
-    given = (headers.get("thread-id"), cache_key, headers.get("x-session-id"), headers.get("session-id"))
-    return next(filter(None, given), "")
+        given = ["/".join(filter(None, [session, headers.get("x-claude-code-agent-id")]))]
+    if len(name := next(filter(None, given), "")) > MAX_ID:
+        raise Refusal(f"the conversation's id is over {MAX_ID} characters")
+    return name
 
 
 def instructions(texts: Iterable[str]) -> tuple[str, ...]:
@@ -197,6 +200,10 @@ def check_sampling(fields: Json) -> Json:
 
 def passed_on(body: Json) -> Json:
     return {key: body[key] for key in PASSED_ON if body.get(key) is not None}
+
+
+def report(end: End) -> Json:
+    return {"warmline": end.report.json()} if end.report else {}
 
 
 def sse(data: Json, named: bool = True) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator, Iterator, Mapping
 from secrets import token_hex
 
-from warmline.server.api import handover, messages_edits
+from warmline.server.api import common, handover, messages_edits
 from warmline.server.api.common import read, sse
 from warmline.server.api.messages_in import CountRequest, MessagesRequest, to_turn
 from warmline.server.reply import Compacted, Delta, Diagnosis, End, Event, Start, Usage
@@ -129,7 +129,7 @@ class Messages:
         sequence = ending.stop if isinstance(ending.stop, str) and ending.reason == "stop" else None
         reason = _STOP_REASONS.get(ending.reason, "stop_sequence" if sequence else "end_turn")
         stop = {"stop_reason": reason, "stop_sequence": sequence}
-        report = {"warmline": end.report.json()} if end.report else {}
+        report = common.report(end)
         totals: Json = {"usage": _usage(end.usage)}
         if end.report and end.report.iterations:
             totals["usage"]["iterations"] = [

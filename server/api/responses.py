@@ -7,7 +7,7 @@ from itertools import count, takewhile
 from secrets import token_hex
 from typing import Any
 
-from warmline.server.api import handover
+from warmline.server.api import common, handover
 from warmline.server.api.common import read, sse
 from warmline.server.api.responses_in import ResponsesRequest, seal, to_turn
 from warmline.server.api.responses_store import ResponseStore
@@ -166,7 +166,7 @@ class Responses:
         yield from self._close(status)
         for call in ending.message.calls:
             yield from self._call(self._toolbox.item(call))
-        report = {"warmline": end.report.json()} if end.report else {}
+        report = common.report(end)
         self._response |= report | {
             "status": status,
             "output": self._output,

@@ -38,8 +38,8 @@ def test_a_generated_history_has_the_size_asked_for(tokenizer):
 
 def test_figures_leave_out_errors_and_time_later_turns_apart():
     samples = [
-        Sample(0, 0, 9.0, 9.5, 100, 0, 5),
-        Sample(0, 1, 1.0, 1.5, 100, 80, 5),
+        Sample(0, 0, 9.0, 100, 0, 5),
+        Sample(0, 1, 1.0, 100, 80, 5),
         Sample(0, 2, error="400"),
     ]
     figures = summarise(samples, 10)

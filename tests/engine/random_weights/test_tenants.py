@@ -109,6 +109,7 @@ def test_a_body_past_the_limit_is_a_413(client, path, announced):
             "1048576",
         ),
         ({"n": 129}, "128"),
+        ({"session_id": "a" * 1025}, "1024"),
     ],
 )
 def test_a_request_past_a_limit_is_a_400_that_names_it(client, fields, cause):
