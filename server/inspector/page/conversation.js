@@ -30,11 +30,11 @@ export const draw = ({ title, metrics, context, healthy, turns }) => [
     card("Usage and staleness", lines(turns.filter((turn) => turn.context))),
   ),
   card("Mask", maskState(turns.at(-1).mask)),
-  card("Turns", legend(["cached", "new", "recomputed"]), bars(turns)),
+  card("Turns", legend(["cached", "recomputed", "new"]), bars(turns)),
 ];
 
 function bars(turns) {
-  const prompt = ({ tokens: { output, ...parts } }) => parts;
+  const prompt = ({ tokens }) => ({ cached: tokens.cached, recomputed: tokens.recomputed, new: tokens.new });
   const size = ({ tokens }) => tokens.cached + tokens.new + tokens.recomputed;
   const longest = Math.max(...turns.map(size));
   return table(
@@ -59,10 +59,10 @@ function composition({ composition, window, warnings }, healthy) {
     const gauge = el("div", { class: "gauge" },
       el("span", { class: "range", style: { left: percent(low), width: percent(high - low) } }),
       el("span", { class: isBad ? "recomputed" : "cached", style: { width: percent(Math.min(share, 1)) } }));
-    return [name, gauge, percent(share), `${verdict} ${Math.round(100 * low)}–${Math.round(100 * high)}%`];
+    return [name, gauge, percent(share), `${Math.round(100 * low)}–${Math.round(100 * high)}%`, verdict];
   });
   return [
-    table(["Part", "Share of the window", ">Now", "Healthy"], rows),
+    table(["Part", "Share of the window", ">Now", ">Healthy", "Is"], rows),
     Object.values(warnings).map((warning) => el("p", { class: "warning" }, warning)),
   ];
 }

@@ -53,7 +53,7 @@ const misses = (causes) =>
       code(miss.cause),
       count(miss.tokens),
       count(miss.turns),
-      miss.turn ? link("turn", miss.turn, miss.where || "turn") : miss.where,
+      miss.turn ? link("turn", miss.turn, miss.where || "see the turn") : miss.where,
       miss.advice,
     ]),
   );

@@ -3,6 +3,8 @@
 import { get } from "./api.js";
 import { card, code, columns, count, el, figures, hint, link, maskState, seconds, table } from "./draw.js";
 
+const SAME = 20; // characters
+
 export const isLive = false;
 export const load = (id) => get(`turns/${encodeURIComponent(id)}`);
 export const crumbs = ({ conversation, number }) => [
@@ -24,13 +26,21 @@ export const draw = (turn) => [
 
 function miss({ miss, advice, window }) {
   const difference = window?.difference;
-  const line = (sign, tag, text) => el("pre", {}, el("b", {}, sign), "…", difference.before, el(tag, {}, text), "…");
   return [
     el("p", {}, code(miss.cause), miss.where && [" at ", code(miss.where)], ` cost ${count(miss.tokens)} tokens.`),
-    difference && el("div", { class: "difference" },
-      line("Before", "del", difference.was), line("Now", "ins", difference.now)),
+    difference && diff(difference),
     hint(difference && `The prompts part at token ${count(difference.token)}. `, advice),
   ];
+}
+
+// Only what precedes the first stretch that both texts have again is marked.
+function diff({ before, was, now }) {
+  const resumes = (at) => (at + SAME <= was.length ? now.indexOf(was.slice(at, at + SAME)) : -1);
+  const end = [...Array(was.length).keys()].find((at) => resumes(at) >= 0) ?? was.length;
+  const side = (title, tag, text, end) =>
+    el("pre", {}, el("b", {}, title), "…", before, el(tag, {}, text.slice(0, end)), text.slice(end), "…");
+  return el("div", { class: "difference" },
+    side("Before", "del", was, end), side("Now", "ins", now, end < was.length ? resumes(end) : now.length));
 }
 
 const changes = (listed) =>

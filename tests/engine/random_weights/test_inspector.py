@@ -35,7 +35,7 @@ def traffic(client):
     for turn in range(3):
         made["messages"][0]["content"] = f"The time is 09:0{min(turn, 1)}:00."
         if turn == 2:
-            made["messages"][1]["content"] = MARKUP + " word" * 200 + " edited" * 300
+            made["messages"][1]["content"] = MARKUP + " word" * 200 + " edited" + " word" * 300
         replies.append(client.post(PATHS["chat"], json=made).raise_for_status().json())
         message = replies[-1]["choices"][0]["message"]
         made["messages"] += [
@@ -112,7 +112,7 @@ def test_a_conversation_shows_its_turns_composition_and_mask(page, traffic):
     )
     assert bars.last.locator(".recomputed").bounding_box()["width"] > 20
     expect(region(page, "Composition").get_by_role("row").filter(has_text="Working memory")).to_contain_text(
-        "below 30–40%"
+        "30–40%below"
     )
     expect(region(page, "Usage and staleness").locator("circle")).to_have_count(6)
     expect(region(page, "Mask")).to_contain_text("read_first")
@@ -134,7 +134,7 @@ def test_a_turn_shows_its_window_as_text_with_changes_a_diff_and_a_download(page
     page.get_by_role("link", name="Turn 3").click()
     expect(region(page, "Miss")).to_contain_text("messages[1].content")
     was, now = (region(page, "Miss").locator(tag).text_content() for tag in ("del", "ins"))
-    assert was and now and was[0] != now[0]
+    assert (was, now.strip()) == ("", "edited")
 
 
 def test_a_wrong_key_is_asked_for_again_and_another_tenant_sees_nothing(page, traffic):
