@@ -2,14 +2,24 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from warmline.server.context.workspace.names import checked_name
 from warmline.server.turn import Mode, Prefix, Refusal
 
 _LOOKUPS = ("read", "view", "open", "fetch", "get", "list", "search", "grep", "glob", "find")
+_KEYWORDS = ("prefix", "mode", "on", "notes")  # the keys that take one of a few words
+_TYPED = object()  # the context of a file's validation
 
 
 def _workspace_name(name: str) -> str:
@@ -24,6 +34,19 @@ WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]  # empty for non
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_any_case(cls, given: Any, info: ValidationInfo) -> Any:
+        """In a file, that is. The names that the user chose are values, or keys of a plain dict."""
+        if info.context is not _TYPED or not isinstance(given, dict):
+            return given
+        folded = {}
+        for spelled, value in given.items():
+            if (key := spelled.lower()) in folded:
+                raise ValueError(f"{key} is given twice")
+            folded[key] = value.lower() if key in _KEYWORDS and isinstance(value, str) else value
+        return folded
 
 
 class Rule(Section):
@@ -219,7 +242,7 @@ def load_config(path: Path | None) -> Config:
     if path is None:
         return Config()
     try:
-        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")), context=_TYPED)
     except ValidationError as error:
         raise ValueError(f"{path}: {describe(error)}") from None
     except (OSError, ValueError) as error:

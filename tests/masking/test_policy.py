@@ -107,3 +107,12 @@ def test_a_bad_config_is_refused_with_its_place(load, old, new, place):
 
 def test_a_config_saved_on_windows_reads_the_same(load):
     assert load("\ufeff" + CONFIG.replace("\n", "\r\n")) == load(CONFIG)
+
+
+def test_keys_and_keywords_read_the_same_in_any_letter_case_and_names_do_not(load):
+    machine = '[{}.Mine]\n{} = "A"\nstates.A = {{ {} = "{}", allow = ["Read"] }}'
+    typed = load('Prefix = "EXACT"\n' + machine.format("Machines", "START", "Mode", "Required"))
+    assert typed == load('prefix = "exact"\n' + machine.format("machines", "start", "mode", "required"))
+    assert typed.machines["Mine"].states["A"].allow == ["Read"]
+    with pytest.raises(ValueError, match="planner: notes is given twice"):
+        load('planner = { notes = "before_call", Notes = "after_result" }')
