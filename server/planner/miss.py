@@ -29,6 +29,7 @@ ADVICE: dict[str, str] = {
 }
 
 _QUOTED = 32  # tokens on each side of a difference
+_SHOWN = 200  # characters of them
 _REDUCTIONS = ("result_offloaded", "arguments_offloaded", "reasoning_cleared")
 _CUE_TOKENS = 32  # more than any template puts between a history and its reply
 
@@ -47,7 +48,7 @@ def lost_tokens(miss: Miss | None) -> int:
 
 @dataclass(frozen=True)
 class Difference:
-    """Two prompts around the place where they part."""
+    """The text around a change, and the token at which the two prompts part."""
 
     token: int
     before: str
@@ -86,13 +87,29 @@ def shared_length(first: "array[int]", second: "array[int]") -> int:
     return int(different[0]) if len(different) else size
 
 
-def difference(earlier: Entry, tokens: "array[int]", decode: Callable[[Sequence[int]], str]) -> Difference:
-    old = flatten(unchain(earlier.pieces)) + earlier.generated[:-1]
-    place = shared_length(old, tokens)
-    # Decoded with their context, since the place may be inside a character.
-    was, now = (decode(own[max(place - _QUOTED, 0) : place + _QUOTED]) for own in (old, tokens))
+def difference(
+    earlier: Entry,
+    lineage: Lineage,
+    tokens: "array[int]",
+    cause: Cause,
+    decode: Callable[[Sequence[int]], str],
+) -> Difference:
+    before = flatten(unchain(earlier.pieces)) + earlier.generated[:-1]
+    place = shared_length(before, tokens)
+    old, new = _first_changed(earlier, lineage) if cause == "messages_changed" else (None, None)
+    if old and new and old.role == new.role and old.text.strip() != new.text.strip():
+        # An edit also brings the head or a note up to date, so the prompts may part long before it.
+        was, now = old.text, new.text
+    else:
+        # Decoded with their context, since the place may be inside a character.
+        was, now = (decode(own[max(place - _QUOTED, 0) : place + _QUOTED]) for own in (before, tokens))
     same = len(commonprefix([was, now]))  # noqa: RUF071 (these are texts, not paths)
-    return Difference(place, was[:same], was[same:], now[same:])
+    return Difference(place, was[:same][-_SHOWN:], was[same:][:_SHOWN], now[same:][:_SHOWN])
+
+
+def _first_changed(earlier: Entry, lineage: Lineage) -> tuple[Message, Message] | tuple[None, None]:
+    pairs = zip([*unchain(earlier.history), earlier.reply], lineage.history, strict=False)
+    return next(((old, new) for old, new in pairs if old.meaning != new.meaning), (None, None))
 
 
 def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") -> Comparison:
@@ -113,11 +130,11 @@ def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") 
             return because("system_changed", head.where)
         if head.tools != told.tools or repr(head.tools) != repr(told.tools):
             return because("tools_changed", _first_tool(lineage, earlier))
-    for old, new in zip([*unchain(earlier.history), earlier.reply], lineage.history, strict=False):
-        if old.meaning != new.meaning:
-            if (new.change in _REDUCTIONS and new.change != old.change) or new.change == "history_summarised":
-                return because("reduced", new.where)
-            return because("messages_changed", f"{new.where}{_field(old, new)}")
+    old, new = _first_changed(earlier, lineage)
+    if old and new:
+        if (new.change in _REDUCTIONS and new.change != old.change) or new.change == "history_summarised":
+            return because("reduced", new.where)
+        return because("messages_changed", f"{new.where}{_field(old, new)}")
     if (
         view.shown is not earlier.view.shown
         or view.notes[: len(earlier.view_before.notes)] != earlier.view_before.notes

@@ -274,7 +274,7 @@ class Planner:
         """None unless the miss comes from a change."""
         if plan.previous is None or miss is None or miss.cause == "evicted":
             return None
-        return difference(plan.previous, plan.tokens, self.encoder.decode)
+        return difference(plan.previous, plan.lineage, plan.tokens, miss.cause, self.encoder.decode)
 
     def compare(self, plan: Plan, earlier: Entry) -> Comparison:
         return compare(earlier, plan.lineage, plan.view, plan.tokens)

@@ -187,6 +187,20 @@ def test_a_sliding_window_is_an_honest_miss_with_its_place(any_server):
     assert (served.miss.cause, served.miss.where) == ("messages_changed", "messages[1].content")
 
 
+@pytest.mark.parametrize("edited", [0, 4])
+def test_the_diff_of_a_miss_shows_the_edit_although_the_clock_moved_too(any_server, edited):
+    agent = Agent(any_server, task=LONG + " Use tabs.")
+    for minute in range(4):
+        agent.system = f"It is 10:0{minute}."
+        agent.answer(LONG + " Use tabs.")
+    agent.history[edited] = user(LONG + " Use spaces.")
+    served = agent.answer()
+    shown = any_server.planner.difference(served.plan, served.miss)
+    assert served.miss.where == f"messages[{edited + 1}].content"
+    assert shown.before.endswith("tidy. Use ") and len(shown.before) < 300
+    assert shown.was.startswith("tabs.") and shown.now.startswith("spaces.")
+
+
 def test_a_title_request_and_a_dead_branch_leave_the_main_line_alone():
     agent = Agent(Server(), "It is 10:00.", conversation="c")
     agent.step()
