@@ -1,6 +1,7 @@
 """Leases: blocks kept for a request that is expected, and the order in which they are given up."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -87,9 +88,11 @@ class Leases:
             self._holders.update(lease.blocks)
             if lease.rank == Rank.MARKED:
                 self._marked[lease.tenant].update(lease.blocks)
-            heapq.heappush(self._alarms, self._alarm(key))
+            self._set_alarm(key)
             if len(self._alarms) > 4 * MAX_LEASES:  # most are of leases that are gone
-                self._alarms = sorted(map(self._alarm, self._leases))
+                self._alarms.clear()
+                for live in self._leases:
+                    self._set_alarm(live)
 
     def release(self, key: Hashable) -> None:
         if lease := self._leases.get(key):
@@ -134,15 +137,17 @@ class Leases:
                 for key in list(leases):
                     yield rank, key, leases[key]
 
-    def _alarm(self, key: Hashable) -> tuple[float, int, Hashable]:
+    def _set_alarm(self, key: Hashable) -> None:
+        """A claim gets none: it would never ring, and its key would keep a whole request in memory."""
         lease = self._leases[key]
         when = lease.expires if lease.due_until is None else min(lease.due_until, lease.expires)
-        return when, next(self._numbers), key
+        if when < math.inf:
+            heapq.heappush(self._alarms, (when, next(self._numbers), key))
 
     def _sink(self, key: Hashable, rank: Rank) -> None:
         lease = self._ranks[rank][key] = self._ranks[self._leases[key].standing].pop(key)
         lease.rank, lease.due_until = rank, None
-        heapq.heappush(self._alarms, self._alarm(key))
+        self._set_alarm(key)
 
     def _excess(self, tenant: str) -> int:
         return len(self._marked[tenant]) - int(self._share * self._pool.size / len(self._marked))

@@ -1,5 +1,8 @@
 """Our scheduler on vLLM's real classes and block pool."""
 
+import gc
+import weakref
+
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -87,6 +90,16 @@ def test_a_breakpoint_in_mid_prompt_survives_a_flood_on_any_model(spec, is_async
     for number in range(20):
         rig.serve(number, 300)
     assert rig.serve("head", 400, shared=165) == 160 * marked
+
+
+def test_a_request_that_has_ended_is_not_kept_in_memory():
+    rig, requests = Rig(), weakref.WeakSet()
+    for turn in range(5):
+        hints = {"lease": f"turn{turn}", "continues": f"turn{turn - 1}", "breakpoints": [(50, 3600)]}
+        requests.add(rig.add("agent", 120 + 20 * turn, history_tokens=100, may_return=True, **hints))
+        rig.drain()
+    gc.collect()
+    assert rig.scheduler.admission.leases and not list(requests)
 
 
 def test_a_warm_conversation_keeps_moving_beside_a_huge_cold_prompt():

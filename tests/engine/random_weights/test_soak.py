@@ -142,4 +142,5 @@ def test_mixed_traffic_gives_no_5xx_and_leaks_nothing(client, sdks):
     assert not [status for status in counts if isinstance(status, int) and status >= 500]
     assert counts["turns"] >= AGENTS and counts["disconnects"] and counts[400]
     assert left <= before and gauge(client, "warmline_planner_faults_total") == 0
-    assert sum(memory[-1]) < 1.03 * sum(memory[10])
+    growth = np.subtract(memory[-1], memory[10])  # of each process, in the second half
+    assert growth.max() < (20 if SECONDS >= 1200 else 150)  # a short run is still filling the caches
