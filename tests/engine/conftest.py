@@ -11,9 +11,14 @@ from warmline.benchmarks.servers import COMMANDS, started
 
 HERE = Path(__file__).parent
 
-# Engines that share a core spin against each other.
+# vLLM spends a fifth of its start on inspecting the model's class, and keeps the result here.
+os.environ.setdefault("VLLM_CACHE_ROOT", str(HERE.parents[1] / "build" / "vllm"))
+
+# Engines that share a core spin against each other, so each gets its own threads, and no separate
+# process for its worker, as on one GPU.
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // int(workers), 1)))
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 SECRET = "periwinkle"
 CONFIG = "[server]\nmax_requests = 4\n[inspector]\nprompts = false\n"
 FLAGS = "--load-format dummy --num-gpu-blocks-override 1281 --max-model-len 40000 --shutdown-timeout 600"
+WITH_WORKER = ["env", "VLLM_ENABLE_V1_MULTIPROCESSING=1"]  # the default, which conftest.py turns off
 FILE = "/v1/warmline/workspaces/desk/files/MEMORY.md"
 TOOLS = [{"name": "read_file", "parameters": closed()}]
 STEPS = [Step(f"c{number}", "read_file", {}, source(number, 600)) for number in range(9)]
@@ -34,7 +35,7 @@ def serve(random_model, tmp_path_factory):
 
     @contextmanager
     def serve():
-        command = [*COMMANDS["warmline"], random_model, *FLAGS.split(), *own.split()]
+        command = [*WITH_WORKER, *COMMANDS["warmline"], random_model, *FLAGS.split(), *own.split()]
         with (
             started(command, folder / "log", folder) as (url, process),
             httpx.Client(base_url=url, timeout=600, **as_tenant("one")) as client,
