@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -43,7 +44,16 @@ class Tap:
         """Whether the engine has made a token, which for an unstreamed reply we are not told."""
         return bool(self.generated) or any(not state.is_prefilling for state in self._states())
 
-    async def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+    def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        if params.output_kind == RequestOutputKind.DELTA:
+            # vLLM checks a request when its stream is first read, which is too late for a 400.
+            checked = {key: options.get(key) for key in ("lora_request", "data_parallel_rank")}
+            self._client.input_processor.process_inputs(
+                request_id, prompt, deepcopy(params), ("generate",), **checked
+            )
+        return self._outputs(prompt, params, request_id, **options)
+
+    async def _outputs(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
         payload, sent = vars(self._hints), time.monotonic()
         request_id = self._request_id = f"{request_id}-{self._hints.lease}"  # two clients' ids may clash
         options["kv_hints"] = KvHintsEnvelope(

@@ -57,6 +57,7 @@ def test_replies_and_events_fit_the_official_types(client, protocol, mode):
         ({"tool_choice": 7}, "tool_choice"),
         ({"stop": [""], "stop_sequences": [""]}, "stop"),
         ({"chat_template_kwargs": 3}, "chat_template_kwargs"),
+        ({"logit_bias": {"99999999": 1}}, "logit_bias"),
     ],
 )
 def test_a_bad_request_is_a_400_that_names_the_cause(client, protocol, stream, fields, cause):
@@ -64,6 +65,18 @@ def test_a_bad_request_is_a_400_that_names_the_cause(client, protocol, stream, f
         cause
         in refused(client, protocol, json=body(protocol, "Hi", TOOLS, stream=stream) | fields)["message"]
     )
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"logprobs": True, "top_logprobs": 21}, "logprobs"),
+        ({"allowed_token_ids": [99999999]}, "allowed_token_ids"),
+        ({"structured_outputs": {"regex": "("}}, "regex"),
+    ],
+)
+def test_what_only_the_engine_refuses_is_a_400_before_a_stream_begins(client, fields, cause):
+    assert cause in refused(client, "chat", json=body("chat", "Hi", stream=True) | fields)["message"].lower()
 
 
 @every_protocol
