@@ -106,7 +106,7 @@ async def _ask(client: httpx.AsyncClient, cases: Sequence[Case], arm: Arm, concu
             # With the planner off, the first request would only warm the cache, as it does for stock.
             for body, key in requests[prefix == "off" :]:
                 response = await client.post(
-                    "/v1/chat/completions", json=body | fixed | {"prompt_cache_key": key}
+                    "/v1/chat/completions", json=body | fixed, headers={"x-session-id": key}
                 )
                 if response.is_error:
                     raise RuntimeError(f"{name} answered {response.status_code}: {response.text[:300]}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from pydantic import BaseModel
 
@@ -31,6 +32,11 @@ class Step:
 
 
 Conversation = list[Step]
+
+
+def _named(name: str, body: Json) -> Step:
+    """A fixed history can't hold the server's own call ids, so a header proves its descent, as opencode's."""
+    return Step(body | {"prompt_cache_key": name}, headers={"x-session-id": quote(name)})
 
 
 def _clock(step: Step, turn: int) -> Step:
@@ -81,7 +87,7 @@ def generated(count: int, turns: int, history: int, result: int, seed: str) -> l
         ]
         steps = []
         for turn in range(turns):
-            steps.append(Step({"messages": list(messages), "tools": tools, "prompt_cache_key": name}))
+            steps.append(_named(name, {"messages": list(messages), "tools": tools}))
             arguments = json.dumps({"id": draw.randrange(1000)})
             function = {"name": f"get_{draw.choice(_AREAS)}", "arguments": arguments}
             call = {"id": f"call{turn:05}", "type": "function", "function": function}
@@ -140,6 +146,6 @@ def _runs(file: Path) -> list[Conversation]:
     for number, run in enumerate(runs):
         messages = [message.model_dump() for message in run.traj]
         ends = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-        shared = {"tools": tools, "prompt_cache_key": f"{file.stem}-{number}"}
-        conversations.append([Step({"messages": messages[:end], **shared}) for end in ends])
+        name = f"{file.stem}-{number}"
+        conversations.append([_named(name, {"messages": messages[:end], "tools": tools}) for end in ends])
     return conversations

@@ -105,6 +105,7 @@ class Ending:
     message: Message
     reason: str  # as in Chat: "stop", "length", "tool_calls"; or "compaction"
     stop: str | int | None
+    issued: tuple[str, ...] = ()  # the `proof` of each call whose id was drawn at random
 
 
 @dataclass(frozen=True)

@@ -235,7 +235,9 @@ class Runner:
                     whole = ending.reason != "length" and not isinstance(ending.stop, str)
                     generated = [] if prepared.job.turn.prewarm else tap.generated[index]
                     generated = self._ended(plan, generated) if tap.interrupted else generated
-                    outcome = Outcome(reply_id, ending.message, generated, whole, end.usage.cached)
+                    outcome = Outcome(
+                        reply_id, ending.message, generated, whole, end.usage.cached, ending.issued
+                    )
                     self._planner.record(plan, outcome, TURN_SECONDS if prepared.job.hints.may_return else 0)
                 health = prepared.health.result()
                 if is_shown:

@@ -19,6 +19,7 @@ from warmline.server.context.window import Question, Window
 from warmline.server.context.workspace.briefing import briefed
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.forks import Forks
+from warmline.server.identity import Identities
 from warmline.server.inspector.records import Records
 from warmline.server.joining import Joined
 from warmline.server.masking.policy import Mask, resolve
@@ -54,7 +55,7 @@ class Service:
         self._storing = ThreadPoolExecutor(1)
         self._router = Router(config, runner, store)
         self._in_store: dict[str, bool] = {}  # by tenant; the plain requests of the others skip the store
-        self.inboxes = Inboxes()
+        self.identities, self.inboxes = Identities(), Inboxes()
         self.records = Records(config.inspector)
         self.parents = Parents(config.planner.parents_mb << 20)
         self.forks = Forks(self._router, self._storing)
@@ -62,6 +63,7 @@ class Service:
     async def serve(self, turn: Turn, options: Options, caller: Caller) -> AsyncGenerator[Event, None]:
         """Raises `Refusal` before anything is sent, wherever that can be known."""
         turn, mask = await self._settle(turn, options)
+        self.identities.claim(turn)
         backend, scale = self._router.backend(turn), Scale(self._runner)
         if (window := await self._open(turn, mask, options, scale)) is None:
             events = self._run(backend, Order(turn, mask, caller))
@@ -108,6 +110,7 @@ class Service:
                 yield Pending()
                 async for event in events:
                     if isinstance(event, End):
+                        self.identities.issue(order.turn.tenant, order.caller.reply_id, event)
                         self.records.add(run, order.turn, order.mask, event)
                     yield event
 
@@ -146,6 +149,7 @@ class Service:
         """All that is in memory, and its leases. False if nothing was known of it."""
         if self.inboxes.find(tenant, conversation):
             raise Refusal(f"a reply is running for {conversation[:80]!r}", status=409)
+        self.identities.forget(tenant, conversation)
         known = [self.records.forget(tenant, conversation), self.parents.forget(tenant, conversation)]
         return await self._runner.forget(tenant, conversation) or any(known)
 
@@ -162,7 +166,7 @@ class Service:
 
     async def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
         """The mask follows the client's whole history, so a cut doesn't move a state machine."""
-        turn = replace(turn, prefix=options.prefix or self._config.prefix)
+        turn = replace(self.identities.identified(turn), prefix=options.prefix or self._config.prefix)
         if self._router.has_aliases:
             turn = await self.blocking(self._router.settled, turn)
         if name := self._config.workspace if options.workspace is None else options.workspace:
@@ -217,7 +221,7 @@ class Service:
 
 
 def _closed(window: Window, end: End) -> End:
-    window.close(end.endings[0].message)
+    window.close(end.endings[0].message, end.endings[0].issued)
     for problem in window.problems:
         metrics.REDUCTION_FAULTS.labels(problem.kind).inc()
     report = end.report and replace(

@@ -51,6 +51,11 @@ class Call:
     name: str
     arguments: Json
 
+    @property
+    def proof(self) -> str:
+        """Its id, set apart from the ids of replies, which a Chat client can choose."""
+        return f"call:{self.id}"
+
 
 @dataclass(frozen=True)
 class Message:
@@ -192,7 +197,7 @@ class Turn:
     choice: Choice = Choice()
     tenant: str = ""
     model: str = ""
-    conversation: str = ""  # the client's id, which is only a hint
+    conversation: str = ""  # the client's name for it
     prefix: Prefix = "stable"
     breakpoints: tuple[Breakpoint, ...] = ()
     prefill: bool = False  # the last message is the beginning of the reply
@@ -205,6 +210,20 @@ class Turn:
     edits: Edits = Edits()
     briefing: Briefing = Briefing()
     aside: bool = False  # a question of the server's own, which nothing will continue
+    cache_key: str = ""  # the `prompt_cache_key`, if the conversation has no other name
+    user: str = ""  # a hash of what the request says of its end user
+    cited: tuple[str, ...] = ()  # the ids of earlier replies that it names, oldest first
+    issued: frozenset[str] = frozenset()  # those of `ids` that this server is known to have issued
+
+    @property
+    def session(self) -> str:
+        """The name, if it is one conversation's alone. OpenAI tells clients to share a `prompt_cache_key`."""
+        return "" if self.cache_key else self.conversation
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        """All that may prove descent: of the replies that it cites, and of the calls in its history."""
+        return frozenset([*self.cited, *(call.proof for message in self.messages for call in message.calls)])
 
     @cached_property
     def head(self) -> tuple[Message, ...]:

@@ -101,7 +101,7 @@ class Chat:
             ),
             choice=_choice(request.tool_choice, request.parallel_tool_calls is not False),
             model=request.model or "",
-            conversation=common.conversation_id(headers, request.prompt_cache_key or request.session_id),
+            **common.identity(body, headers, request.session_id, request.prompt_cache_key),
             breakpoints=request.breakpoints(marks, len(request.messages) - 1),
             prefill=request.continue_final_message,
             prewarm=request.cache.prewarm,

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from warmline.server.config import Options, describe
 from warmline.server.planner.notes import tools_note
 from warmline.server.reply import End, Event
-from warmline.server.turn import Breakpoint, Json, Message, Refusal, Tool, TooLong, Turn
+from warmline.server.turn import Breakpoint, Json, Message, Refusal, Tool, TooLong, Turn, digest
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
@@ -148,12 +148,27 @@ def read(shape: type[M], value: Any, place: str = "") -> M:
 
 def conversation_id(headers: Mapping[str, str], cache_key: str | None = None) -> str:
     """The most particular id wins: sub-agents share a session."""
-    given = [headers.get("thread-id"), cache_key, headers.get("x-session-id"), headers.get("session-id")]
+    given = [headers.get("thread-id"), headers.get("x-session-id"), headers.get("session-id"), cache_key]
     if session := headers.get("x-claude-code-session-id"):
         given = ["/".join(filter(None, [session, headers.get("x-claude-code-agent-id")]))]
     if len(name := next(filter(None, given), "")) > MAX_ID:
         raise Refusal(f"the conversation's id is over {MAX_ID} characters")
     return name
+
+
+def identity(
+    body: Json, headers: Mapping[str, str], session: str | None = None, cache_key: str | None = None
+) -> Json:
+    """The fields of a `Turn` that say whose it is."""
+    name, metadata = conversation_id(headers, session), body.get("metadata")
+    users = [body.get("user"), body.get("safety_identifier")]
+    users.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
+    given = sorted({json.dumps(user) for user in users if user not in (None, "")})
+    return {
+        "conversation": name or cache_key or "",
+        "cache_key": "" if name else cache_key or "",
+        "user": digest(*given).hex() if given else "",
+    }
 
 
 def instructions(texts: Iterable[str]) -> tuple[str, ...]:

@@ -48,6 +48,7 @@ async def fork(conversation: str, request: Request) -> Response:
 
 async def _fork(conversation: str, request: Request, tasks: Tasks) -> Response:
     service = service_of(request)
+    service.identities.check_unshared(tenant_of(request), conversation)
     if (parent := service.parents.get(tenant_of(request), conversation)) is None:
         raise Refusal(
             f"no turn of a conversation {conversation[:80]!r} is known. Send one first.", status=404
@@ -60,6 +61,7 @@ async def _fork(conversation: str, request: Request, tasks: Tasks) -> Response:
 async def steer(conversation: str, request: Request) -> Response:
     asked, tenant = read(SteerRequest, await read_json(request)), tenant_of(request)
     service = service_of(request)
+    service.identities.check_unshared(tenant, conversation)
     if (inbox := service.inboxes.find(tenant, conversation)) is None:
         status = 409 if service.parents.get(tenant, conversation) else 404
         raise Refusal(f"no reply is running for {conversation[:80]!r}", status=status)
@@ -69,7 +71,9 @@ async def steer(conversation: str, request: Request) -> Response:
 
 @router.delete("/{conversation:path}")
 async def forget(conversation: str, request: Request) -> Response:
-    if not conversation or not await service_of(request).forget(tenant_of(request), conversation):
+    tenant = tenant_of(request)
+    was_known = conversation and await service_of(request).forget(tenant, conversation)
+    if not (request.app.state.responses.forget(tenant, conversation) or was_known):
         raise Refusal(f"no conversation {conversation[:80]!r} is known", status=404)
     return JSONResponse({"id": conversation, "deleted": True})
 

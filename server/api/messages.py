@@ -18,7 +18,6 @@ _ERRORS = {
 }
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "compaction": "compaction"}
 _ITERATIONS = {"summary": "compaction", "message": "message"}
-_SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 
 
 class Messages:
@@ -110,8 +109,8 @@ class Messages:
             block = self._blocks[-1]
             block[block["type"]], self._open = "".join(self._open), None
             if block["type"] == "thinking":
-                block["signature"] = _SIGNATURE
-                yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+                block["signature"] = self.id  # clients send it back, which proves their descent
+                yield self._event("delta", delta={"type": "signature_delta", "signature": self.id})
             yield self._event("stop")
 
     def _event(self, step: str, **fields: Json) -> Json:

@@ -1,5 +1,6 @@
 """Reads a request of Anthropic's Messages API."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -24,6 +25,7 @@ from warmline.server.turn import (
 )
 
 _MODES: dict[str, Mode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+_MESSAGE_ID = re.compile(r"msg_[0-9a-f]{24}")
 
 
 class AnthropicTool(Markable):
@@ -63,6 +65,7 @@ class Block(Markable):
     type: str
     text: str | None = None
     thinking: str | None = None
+    signature: str | None = None
     id: str = ""
     name: str = ""
     input: Json | None = None
@@ -156,12 +159,14 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
     elif request.thinking and request.thinking.budget_tokens:
         sampling["thinking_token_budget"] = request.thinking.budget_tokens
     last = history.messages[-1]
+    signatures = (block.signature or "" for message in request.messages for block in message.content)
     return Turn(
         messages=tuple(history.messages),
         tools=common.check_tools(list(history.tools.values())),
         choice=Choice(_MODES[asked.type], names, asked.type == "tool", not asked.disable_parallel_tool_use),
         model=request.model or "",
-        conversation=common.conversation_id(headers),
+        **common.identity(body, headers),
+        cited=tuple(dict.fromkeys(filter(_MESSAGE_ID.fullmatch, signatures))),
         breakpoints=tuple(marks),
         prefill=last.role == "assistant" and not last.calls and not history.is_summary,
         prewarm=request.max_tokens == 0,

@@ -9,7 +9,7 @@ from typing import Any
 
 from warmline.server.api import common, handover
 from warmline.server.api.common import read, sse
-from warmline.server.api.responses_in import ResponsesRequest, seal, to_turn
+from warmline.server.api.responses_in import ResponsesRequest, item_id, seal, to_turn
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import Toolbox
 from warmline.server.planner.memory import unchain
@@ -119,7 +119,7 @@ class Responses:
             prefix = "msg" if kind == "message" else "rs"
             self._output.append(
                 {
-                    "id": f"{prefix}_{token_hex(12)}",
+                    "id": item_id(prefix, self.id, len(self._output)),
                     "type": kind,
                     "status": "in_progress",
                     "content": [],

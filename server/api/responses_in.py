@@ -1,6 +1,7 @@
 """Reads a request of OpenAI's Responses API."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -25,6 +26,7 @@ from warmline.server.turn import (
 )
 
 _SEAL = "warmline:"
+_ITEM_ID = re.compile(r"(?:msg|rs)_([0-9a-f]{24})[0-9a-f]{4,}")
 
 
 class Part(Markable):
@@ -152,7 +154,8 @@ def to_turn(
         tools=common.check_tools(list(toolbox.tools.values())),
         choice=toolbox.choice(request.tool_choice, request.parallel_tool_calls is not False),
         model=request.model or "",
-        conversation=common.conversation_id(headers, request.prompt_cache_key),
+        **common.identity(body, headers, cache_key=request.prompt_cache_key),
+        cited=_cited([*earlier, *request.input], request.previous_response_id),
         breakpoints=request.breakpoints(marks, len(messages) - 1),
         prefill=unfinished and messages[-1].role == "assistant" and not messages[-1].calls,
         prewarm=request.cache.prewarm,
@@ -163,6 +166,16 @@ def to_turn(
         changes=(*toolbox.changes, *changes),
         edits=Edits(summarising=summarising),
     )
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It holds its response's id, so a client that sends the item back cites that response."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}{index:04x}"
+
+
+def _cited(items: Sequence[Json], previous: str | None) -> tuple[str, ...]:
+    found = (_ITEM_ID.fullmatch(str(item.get("id"))) for item in items)
+    return tuple(dict.fromkeys(filter(None, [*(f"resp_{match[1]}" for match in found if match), previous])))
 
 
 _CALLS = {

@@ -47,6 +47,17 @@ class ResponseStore:
             self._items.pop((tenant, item["id"]), None)
         del self._responses[tenant, response_id]
 
+    def forget(self, tenant: str, conversation: str) -> bool:
+        """Deletes a conversation's responses. False if it had none."""
+        own = [
+            key
+            for key, stored in self._responses.items()
+            if key[0] == tenant and stored.response.get("warmline", {}).get("conversation") == conversation
+        ]
+        for key in own:
+            self.delete(*key)
+        return bool(own)
+
     def resolve(self, tenant: str, item: Json) -> Json:
         """The item that a reference stands for; any other item as it is."""
         if item.get("type") != "item_reference" and item.keys() != {"id"}:

@@ -4,18 +4,14 @@ client:  U A R A R A R | A R         a splice is found by a hash of the messages
 window:  U A r A r A R | A R         the rest of the history follows as it is
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import xxhash
 from pydantic import TypeAdapter
 
 from warmline.server.context.store import Store, Text
-from warmline.server.planner.values import timeless
 from warmline.server.turn import Message, Turn, digest
-
-_ISSUED = re.compile(r"call_[0-9a-f]{24}")
 
 
 @dataclass(frozen=True)
@@ -30,19 +26,36 @@ _SPLICE = TypeAdapter(Splice)
 
 
 class Journal:
-    """Of one request."""
+    """The windows that were saved for one request's history.
+
+    A window holds text that is not in the request: summaries, the server's steps, steering messages. So
+    its label is a hash of the history and of an *owner*, which only a descendant can present.
+    """
 
     def __init__(self, store: Store, turn: Turn, cuts: bool) -> None:
         """A request that allows no `cuts` finds only windows that have none."""
         self._store, self._turn = store, turn
         self._chain = _Chain(turn, cuts)
-        self._labels = [self._chain.add(message) for message in turn.history]
+        self._links = [self._chain.add(message) for message in turn.history]
         self.reference, self._window = "", tuple[Message, ...]()
+
+        head = [line for message in turn.head for line in message.text.splitlines()]
+        same_words = digest(turn.cache_key, *head, *sorted(tool.meaning for tool in turn.tools))
+        own = digest("session", turn.user, turn.session) if turn.session else digest(turn.user, same_words)
+        # The links hold the calls' ids. This owner says that one of them was found to be ours.
+        self._by_call = digest("call", turn.user)
+        cited = {digest("reply", turn.user, reply): reply for reply in turn.cited[:1]}
+        self._presented = [own, self._by_call, *cited]
+        self._proven = {own, *(owner for owner, reply in cited.items() if reply in turn.issued)}
+        self._note_calls(turn.history, turn.issued)
+        # Read and never written: the owners of the first release that hold the same proof.
+        self._former = [b"", digest(turn.session) if turn.session else digest(*head)]
 
     def load(self) -> tuple[tuple[Message, ...], int]:
         """The latest window, and how many of the client's messages it covers."""
-        tenant, splices = self._turn.tenant, []
-        covers, latest = self._store.last_labelled(tenant, self._labels)
+        tenant, splices, owners = self._turn.tenant, [], [*self._former, *self._presented]
+        labels = [digest(link, owner) for link in self._links for owner in owners]
+        found, latest = self._store.last_labelled(tenant, labels)
         reference = latest
         while reference:
             try:
@@ -50,22 +63,36 @@ class Journal:
             except ValueError:  # it expired just now, or a call's arguments nest too deeply
                 return (), 0
             reference = splices[-1].before
+        if found and (owner := owners[(found - 1) % len(owners)]) in self._presented:
+            self._proven.add(owner)  # so a proof outlasts a restart
         self.reference = latest
         self._window = tuple(message for splice in reversed(splices) for message in splice.messages)
-        return self._window, covers
+        return self._window, -(-found // len(owners))
 
-    def save(self, window: Sequence[Message], texts: Sequence[Text], reply: Message | None = None) -> None:
+    def save(
+        self,
+        window: Sequence[Message],
+        texts: Sequence[Text],
+        reply: Message | None = None,
+        issued: Collection[str] = (),
+    ) -> None:
         """`window` stands for the whole history, and for the `reply` if that is given, which comes last."""
-        label = self._chain.add(reply) if reply else self._labels[-1]
+        link = self._chain.add(reply) if reply else self._links[-1]
+        self._note_calls([reply] if reply else [], issued)
         known = len(self._window) if tuple(window[: len(self._window)]) == self._window else 0
         splice = Splice(self.reference if known else "", tuple(window[known:]))
-        text = Text(_SPLICE.dump_json(splice, exclude_defaults=True).decode(), label=label)
-        self._store.put(self._turn.tenant, [*texts, text])
+        text = Text(_SPLICE.dump_json(splice, exclude_defaults=True).decode())
+        labelled = [replace(text, label=digest(link, owner)) for owner in self._proven]
+        self._store.put(self._turn.tenant, [*texts, *labelled])
         self.reference, self._window = text.reference, tuple(window)
+
+    def _note_calls(self, messages: Sequence[Message], issued: Collection[str]) -> None:
+        if any(call.proof in issued for message in messages for call in message.calls):
+            self._proven.add(self._by_call)
 
 
 class _Chain:
-    """Labels for a history as it grows. They are part of the store's format.
+    """Links for a history as it grows. They are part of the store's format.
 
     They ignore what clients change in a reply: its reasoning, its spacing, and how it is split.
     """
@@ -76,10 +103,6 @@ class _Chain:
             scope += [turn.briefing.workspace, str(cuts)]
         self._state = xxhash.xxh3_128(digest(*scope))
         self._role = ""
-        # The model wrote summaries and steps under these instructions. They go to no one with other
-        # instructions, unless an id proves that it is the same conversation.
-        lines = (line for message in turn.head for line in message.text.splitlines())
-        self._owner = digest(turn.conversation) if turn.conversation else digest(*map(_undated, lines))
 
     def add(self, message: Message) -> bytes:
         if message.role != "assistant":
@@ -89,10 +112,5 @@ class _Chain:
             self._state.update("".join(message.text.split()).encode())
             for call in message.calls:
                 self._state.update(b"\2" + replace(message, parts=(), reasoning="", calls=(call,)).identity)
-                self._owner = b"" if _ISSUED.fullmatch(call.id) else self._owner
         self._role = message.role
-        return digest(self._state.digest(), self._owner)
-
-
-def _undated(line: str) -> str:
-    return timeless(line) if re.search(r"\d", line) else line
+        return self._state.digest()

@@ -1,7 +1,7 @@
 """One request's history as the model will see it, and the decisions that keep it within its budget."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -229,11 +229,14 @@ class Window:
     def is_ours(self, name: str) -> bool:
         return name in self._ours
 
-    def close(self, sent: Message) -> None:
-        """Keeps what we added, with each file as it was, for the request that brings `sent` back."""
+    def close(self, sent: Message, issued: Collection[str] = ()) -> None:
+        """Keeps what we added, with each file as it was, for the request that brings `sent` back.
+
+        `issued` are the ids in it that prove descent.
+        """
         try:
             if self._holds_reply or (self._mentions_files and offer.is_free(self._turn)):
-                self._journal.save(self.messages, (), sent)
+                self._journal.save(self.messages, (), sent, issued)
         except StoreError as error:
             self._report(error)
 

@@ -10,6 +10,8 @@ from warmline.server.masking.reader import CallReader, new_call_id
 from warmline.server.reply import Delta, End, Ending, Event, Start, Usage
 from warmline.server.turn import Call, Json, Message
 
+_VLLM_RANDOM = "chatcmpl-tool-"  # begins the call ids that vLLM draws
+
 
 @dataclass
 class _Choice:
@@ -39,7 +41,9 @@ class _Choice:
             message = Message("assistant", (whole,) if whole else (), "".join(self.reasoning), tuple(calls))
             if reason in ("stop", "tool_calls"):
                 reason = "tool_calls" if calls else "stop"
-            self.ending = Ending(message, reason, choice.get("stop_reason"))
+            # Some parsers and backends count their ids, so that all conversations get the same.
+            issued = tuple(call.proof for call in calls if self.reader or call.id.startswith(_VLLM_RANDOM))
+            self.ending = Ending(message, reason, choice.get("stop_reason"), issued)
         return reasoning, text
 
     def _parsed_calls(self, reason: str) -> list[Call]:

@@ -39,7 +39,8 @@ def updated(annotator: Annotator, view: View, briefing: Briefing, history: Seque
     if briefing != view.briefed:
         if text := "\n\n".join(_edits(view.briefed, briefing)):
             view = annotator.note(view, text, "workspace_edit_appended", briefing.workspace)
-        view = replace(view, briefed=briefing)
+        withdraws = bool(_missing(view.briefed.text, briefing.text))
+        view = replace(view, briefed=briefing, private=view.private or withdraws)
     if briefing.every and (items := briefing.sections.get(briefing.recited)):
         steps = sum(message.role == "assistant" for message in history)
         if steps // briefing.every > view.recitals:

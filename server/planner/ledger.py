@@ -21,7 +21,7 @@ class Entry:
     tenant: str
     lease: str
     conversation: str
-    client_id: str
+    client_id: str  # the client's name for the conversation
     length: int  # messages in the history
     tokens: int  # in the prompt
     history: Chain[Message]
@@ -32,14 +32,18 @@ class Entry:
     reply: Message
     generated: "array[int]"
     finished: bool  # by a stop token, so `generated` is the whole reply and ends with that token
-    vouched: bool  # its history holds a call id that we issued
+    vouched: frozenset[str]  # the ids of an earlier reply, by which its request proved descent
     rival: str  # the lease of a line that this one replaces, if this one goes on
     written: int  # tokens that the engine had computed when it ended
     leased_until: float
     charge: Charge
+    link: bytes = b""  # the hash of its history
+    session: str = ""  # `client_id`, if that is proof
+    ids: frozenset[str] = frozenset()  # that we issued in its reply
 
     def issued(self, message: Message) -> bool:
-        return not {call.id for call in self.reply.calls}.isdisjoint(call.id for call in message.calls)
+        """Whether the message holds a call of this entry's reply."""
+        return any(call.proof in self.ids for call in message.calls)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Lineage:
     @classmethod
     def of(cls, turn: Turn, head: Head, history: tuple[Message, ...]) -> "Lineage":
         salt = str(turn.sampling.get("cache_salt"))
-        links = [digest(turn.tenant, turn.model, turn.prefix, salt, turn.briefing.workspace)]
+        links = [digest(turn.tenant, turn.user, turn.model, turn.prefix, salt, turn.briefing.workspace)]
         for message in history:
             links.append(digest(links[-1], message.identity))
         return cls(turn, head, history, links)
@@ -67,23 +71,32 @@ class Lineage:
         """The message that stands where the entry's reply would."""
         return self.history[entry.length] if entry.length < len(self.history) else None
 
-    def vouched(self, entry: Entry) -> bool:
-        following = self.following(entry)
-        return entry.vouched or (following is not None and entry.issued(following))
+    def repeats(self, entry: Entry) -> bool:
+        """Whether it has the entry's own history and no more, as a retry has."""
+        return self.links[-1] == entry.link
+
+    def vouched(self, entry: Entry | None) -> frozenset[str]:
+        """The ids by which the request shows that it descends from the entry."""
+        if entry is None:
+            return frozenset()
+        # A retry starts from the entry's own head if that was laid out afresh, and an older id predates it.
+        inherited = frozenset() if self.repeats(entry) and not entry.settled else entry.vouched
+        return entry.ids & self.turn.ids or inherited & self.turn.ids
 
     def proves(self, entry: Entry) -> bool:
         """Whether the request shows that it comes from whoever made the entry."""
-        return self.vouched(entry) or bool(entry.client_id and entry.client_id == self.turn.conversation)
+        return bool(self.vouched(entry) or (entry.session and entry.session == self.turn.session))
 
 
 class Ledger:
-    """Keys are hashes that start from the tenant, so no look-up can cross tenants."""
+    """Keys are hashes that start from the tenant and the end user, so no look-up can cross to another."""
 
     def __init__(self, limit_bytes: int) -> None:
         self.meter = Meter()
         self._limit = limit_bytes
         self._entries: OrderedDict[Entry, list[Hashable]] = OrderedDict()
         self._index: dict[Hashable, Entry] = {}
+        self._shared: set[Hashable] = set()  # the keys that several conversations have had
         self._by_history: dict[Chain[Message], Entry] = {}
         self._heads: WeakValueDictionary[bytes, Head] = WeakValueDictionary()
 
@@ -101,10 +114,14 @@ class Ledger:
             *_ancestor_keys(lineage, entry.length, entry.reply),
             *_trace_keys(lineage.links[0], [*lineage.history[-2:], entry.reply]),
             (turn.tenant, "reply", entry.id),
+            (lineage.links[-1], entry.id),
         ]
         if turn.conversation:
             keys += _conversation_keys(lineage)
         self._entries[entry], self._by_history[entry.history] = keys, entry
+        self._shared.update(
+            key for key in keys if self._index.get(key, entry).conversation != entry.conversation
+        )
         self._index.update(dict.fromkeys(keys, entry))
         while self.meter.used > self._limit and self._entries:
             self._forget(next(iter(self._entries)))
@@ -131,6 +148,7 @@ class Ledger:
         for key in self._entries.pop(entry):
             if self._index.get(key) is entry:
                 del self._index[key]
+                self._shared.discard(key)
 
     def parents(self, lineage: Lineage) -> list[Entry]:
         """The turns whose history the request begins with, likeliest first.
@@ -141,9 +159,24 @@ class Ledger:
         length = next((length for length in lengths if lineage.links[length] in self._index), 0)
         following = lineage.history[length] if length < len(lineage.history) else None
         found = list(self._found(_ancestor_keys(lineage, length, following))) if length else []
-        if (conversation := lineage.turn.conversation) and not any(map(lineage.proves, found)):
-            found[:0] = islice(self._found([(link, conversation) for link in lineage.links[length:0:-1]]), 1)
+        for name in filter(None, [*lineage.turn.cited[-1:], lineage.turn.conversation]):
+            if not any(map(lineage.proves, found)):
+                found[:0] = islice(self._found([(link, name) for link in lineage.links[length:0:-1]]), 1)
         return list(dict.fromkeys(found))
+
+    def is_same_conversation(self, lineage: Lineage, entry: Entry) -> bool:
+        """For a request with no name. A name leads a fork to its prompt, so a stranger must not get it.
+
+        With no proof, the request has to go on from words that only that one conversation has had.
+        """
+        if lineage.proves(entry):
+            return True
+        if entry.client_id or lineage.repeats(entry) or lineage.is_new:
+            return False
+        keys = _trace_keys(lineage.links[0], lineage.history)
+        if entry.length < len(lineage.history):
+            keys += _ancestor_keys(lineage, entry.length, lineage.following(entry))
+        return any(self._index.get(key) is entry and key not in self._shared for key in keys)
 
     def last_seen(self, lineage: Lineage, after: int) -> Entry | None:
         """The conversation's latest turn, when the history past `after` messages no longer leads to it."""

@@ -82,6 +82,7 @@ class Outcome:
     generated: Sequence[int]
     finished: bool
     cached: int
+    issued: Collection[str] | None = None  # the calls' ids that prove descent; None for all
 
 
 class Planner:
@@ -131,13 +132,13 @@ class Planner:
         annotator = self._annotator(lineage, settled)
         view = annotator.instructions(before, lineage.head)
         view = view and annotator.tools(view, lineage.head, self._can_mask)
-        if view is None or (view.private and not lineage.proves(parent)):
-            return None
-        if lineage.is_new and view.briefed != lineage.turn.briefing:
+        if view is None or (lineage.is_new and view.briefed != lineage.turn.briefing):
             return None
         view = annotator.dates(replace(view, told=lineage.head), self._dates())
         if not lineage.turn.aside or view.briefed != lineage.turn.briefing:
             view = briefing.updated(annotator, view, lineage.turn.briefing, lineage.history)
+        if view.private and not lineage.proves(parent):
+            return None
         if lineage.turn.prefix == "exact" and (view.notes or view.private):
             return None
         view = self._announce(annotator, view, lineage, mask)
@@ -206,8 +207,7 @@ class Planner:
         if view.shown.toolset == head.toolset and repr(view.shown.tools) != repr(head.tools):
             changes.append(Change("tool_order_kept", "tools"))
         previous = self._previous(lineage, parent)
-        # Without an id, a conversation is known by a reply that came back or a history that went on.
-        related = previous if previous and previous.length and len(lineage.history) > 1 else None
+        related = previous if previous and self.ledger.is_same_conversation(lineage, previous) else None
         return Plan(
             tokens=flatten(prompt.pieces),
             conversation=turn.conversation
@@ -287,13 +287,16 @@ class Planner:
         noted = set(plan.view.notes).difference(parent.view.notes if parent else ())
         size = sum(map(_size, added)) + 4 * sum(len(note.text) for note in noted)
         size += 0 if parent and plan.view.briefed is parent.view.briefed else 4 * len(plan.view.briefed.text)
+        calls = [call.proof for call in outcome.reply.calls] if outcome.issued is None else outcome.issued
         entry = Entry(
             id=outcome.reply_id,
             tenant=lineage.turn.tenant,
             lease=plan.lease,
             conversation=plan.conversation,
             client_id=lineage.turn.conversation,
+            session=lineage.turn.session,
             length=len(lineage.history),
+            link=lineage.links[-1],
             tokens=len(plan.tokens),
             history=extend(parent.history if parent else None, added, meter, size),
             pieces=rechain(parent.pieces if parent else None, plan.prompt.pieces, meter),
@@ -303,7 +306,8 @@ class Planner:
             reply=outcome.reply,
             generated=array("I", outcome.generated),
             finished=outcome.finished and not lineage.turn.prefill,
-            vouched=parent is not None and lineage.vouched(parent),
+            ids=frozenset([outcome.reply_id, *calls]),
+            vouched=lineage.vouched(parent) or lineage.vouched(plan.previous),
             rival=plan.rival,
             written=self._written,
             leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),

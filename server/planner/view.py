@@ -22,6 +22,11 @@ class Head:
         return "\n".join(message.text for message in self.system)
 
     @property
+    def names(self) -> list[str]:
+        """Of its messages' authors, which some templates print."""
+        return [message.name for message in self.system if message.name]
+
+    @property
     def toolset(self) -> frozenset[bytes]:
         return frozenset(tool.meaning for tool in self.tools)
 
@@ -47,7 +52,7 @@ class View:
     born: datetime  # the template's own date stays at this
     dates: tuple[str, ...]  # the template's date as last told
     notes: tuple[Note, ...] = ()
-    private: bool = False  # holds text from an earlier request that is neither a date nor a time
+    private: bool = False  # holds text of an earlier request that the newest lacks
     briefed: Briefing = field(default_factory=Briefing)  # as last told
     recitals: int = 0  # of its open tasks
 
@@ -70,6 +75,8 @@ class Annotator:
 
     def instructions(self, view: View, head: Head) -> View | None:
         """None if the new instructions withdraw something."""
+        if head.names != view.told.names:
+            return None
         if head.text == view.told.text:
             return view
         change = notes.amendment(view.told.text, head.text) if view.told.system else None
@@ -79,7 +86,7 @@ class Annotator:
             view = self.note(view, notes.values_note(change.replaced), "value_appended", head.where)
         if change.added:
             view = self.note(view, notes.additions_note(change.added), "lines_appended", head.where)
-        return replace(view, private=view.private or not change.temporal)
+        return replace(view, private=view.private or bool(change.replaced))
 
     def tools(self, view: View, head: Head, can_mask: bool) -> View | None:
         """None if the new tools can't be had by appending and masking."""

@@ -118,6 +118,6 @@ def test_a_stranger_with_the_same_history_sees_nothing_of_anothers_head(family, 
     edit(stranger, last, 0, 40)
     turn, text = stranger.turn, stranger.server.serve(stranger.turn, Message("assistant")).text
     plain = stranger.server.planner.encoder.decode(stranger.server.plain(turn))
-    private = r"Balance: \d+|RULE[a-z]+|TOOL\w+?q|\"name\": \"[bc]\""
+    private = r"Time: [\d:]+|Balance: \d+|RULE[a-z]+|TOOL\w+?q|\"name\": \"[bc]\""
     assert set(re.findall(private, text)) == set(re.findall(private, plain))
     assert same_tenant or text == plain

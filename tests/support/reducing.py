@@ -43,12 +43,15 @@ class Reducing:
         self.settings = ContextSettings(**settings) if settings or not edits else None
         self.system, self.tools, self.history = "Be brief.", [tool("read_file"), tool("run")], [user(TASK)]
         self.fields, self.answer = {}, json.dumps(dict.fromkeys(SECTIONS, "As before."))
+        self.issued = set()  # as the service remembers them
         self.served, self.summaries, self.uncut, self.workspace = [], [], None, None
 
     def open(self):
         messages = (Message("system", (self.system,)), *self.history)
         messages = tuple(replace(message, where=f"messages[{n}]") for n, message in enumerate(messages))
-        turn = Turn(messages, tuple(self.tools), edits=self.edits, **self.fields)
+        turn = Turn(
+            messages, tuple(self.tools), edits=self.edits, issued=frozenset(self.issued), **self.fields
+        )
         turn = replace(turn, briefing=briefing(self.workspace)) if self.workspace else turn
         budget = budget_for(self.settings, None, self.edits, self.longest)
         mask = resolve(turn, ToolPolicy(), Config())
@@ -87,7 +90,8 @@ class Reducing:
         for look in looks:
             assert self.run(Message("assistant", calls=(look,)))
         assert not self.run(reply)
-        self.window.close(reply)
+        self.issued.add(reply.calls[0].proof)
+        self.window.close(reply, self.issued)
         self.history += [reply, Message("tool", (result,), call_id=reply.calls[0].id)]
         return self.served[-1]
 

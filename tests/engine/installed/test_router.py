@@ -13,9 +13,6 @@ pytestmark = pytest.mark.slow
 def test_replicas_behind_the_router_keep_their_hits_and_outlast_each_other(replicas, tmp_path):
     def hit_rate(url, midway=lambda: None):
         made = workloads.disturbed(workloads.generated(8, 6, 1500, 50, "router"), "clock")
-        for steps in made:
-            for step in steps:
-                step.headers["x-session-id"] = step.body["prompt_cache_key"]
         ticks = iter(range(len(made) * 6))
 
         async def run():

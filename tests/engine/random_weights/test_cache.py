@@ -77,7 +77,8 @@ def test_clean_traffic_gets_the_templates_prompt_and_events_keep_the_cache(clien
     (steps,) = workloads.disturbed(workloads.generated(1, 5, 2000, 50, token_hex(4)), event)
     before = 0
     for step in steps:
-        reply = client.post(step.path, json=step.body | {"max_tokens": 1, "return_token_ids": True}).json()
+        made = step.body | {"max_tokens": 1, "return_token_ids": True}
+        reply = client.post(step.path, json=made, headers=step.headers).json()
         least = kept(before) if reply["warmline"]["changes"] else before - 32
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= least
         before = reply["usage"]["prompt_tokens"]
