@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from warmline.scheduler import versions
 from warmline.scheduler.hints import ACTION, Hints
 
 _CONTEXT = 1 << 21
@@ -32,17 +31,15 @@ def _config() -> Any:
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape))
-        config = VllmConfig(
+        return VllmConfig(
             model_config=ModelConfig(model=folder, skip_tokenizer_init=True, dtype="bfloat16"),
             device_config=DeviceConfig("cpu"),
             cache_config=CacheConfig(enable_prefix_caching=True),
             scheduler_config=SchedulerConfig(max_model_len=_CONTEXT, is_encoder_decoder=False),
         )
-    register_all_kvcache_specs(config)
-    return config
 
 
-def attention(block: int, kind: Any = FullAttentionSpec, **more: Any) -> Any:
+def attention(block: int, kind: Any = versions.attention_layer, **more: Any) -> Any:
     return kind(block_size=block, num_kv_heads=1, head_size=1, dtype=torch.float32, **more)
 
 
@@ -51,7 +48,7 @@ def make_scheduler(
 ) -> Any:
     """`specs` are vLLM's, one for each group of layers. `options` are those of its `SchedulerConfig`."""
     config = copy.deepcopy(_config())
-    block = specs[0].block_size
+    block = versions.block_size(specs[0])
     # Set afterwards, because vLLM overrules some of these on a machine with no GPU.
     vars(config.cache_config).update(block_size=block, num_gpu_blocks=blocks + 1, mamba_cache_mode="align")
     vars(config.scheduler_config).update(
@@ -59,10 +56,11 @@ def make_scheduler(
         | {"async_scheduling": False, "enable_chunked_prefill": True}
         | options
     )
-    groups = [KVCacheGroupSpec([f"layer{number}"], spec) for number, spec in enumerate(specs)]
+    groups = [versions.cache_group(config, f"layer{number}", spec) for number, spec in enumerate(specs)]
+    retention = config.cache_config.prefix_cache_retention_interval
     return kind(
         vllm_config=config,
-        kv_cache_config=KVCacheConfig(blocks + 1, [], groups),  # one is vLLM's null block
+        kv_cache_config=KVCacheConfig(blocks + 1, [], groups, retention),  # one is vLLM's null block
         structured_output_manager=StructuredOutputManager(config),
         block_size=block,
     )
@@ -97,4 +95,4 @@ def sampled(scheduler: Any, step: Any) -> Any:
     """What a model would answer to a step that has just been scheduled."""
     names = list(step.num_scheduled_tokens)
     tokens = [[] if scheduler.requests[name].is_prefill_chunk else [0] for name in names]
-    return ModelRunnerOutput(names, {name: index for index, name in enumerate(names)}, tokens)
+    return versions.runner_output(names, tokens)

@@ -1,7 +1,9 @@
 """Finite grammars as tensors, and each sequence's place in them. Needs only torch and NumPy."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,6 +21,16 @@ class Table:
     edges: NDArray[np.int32]  # [state, byte] -> state
     row_of: NDArray[np.int32]  # [state] -> row
     rows: NDArray[np.int32]  # [row, word]; bit i of word w allows token 32 * w + i
+
+    def pack(self) -> bytes:
+        """Small enough to travel with every request."""
+        file = io.BytesIO()
+        np.savez_compressed(file, **vars(self))
+        return file.getvalue()
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        return cls(**np.load(io.BytesIO(packed)))
 
 
 @dataclass(frozen=True)

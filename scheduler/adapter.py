@@ -9,14 +9,16 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
+from warmline.scheduler import versions
 from warmline.scheduler.cache import Cache
 from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
-from warmline.scheduler.hints import INTERRUPTED, RELEASE, Hints
+from warmline.scheduler.hints import ACTION, INTERRUPTED, RELEASE, Hints
 from warmline.scheduler.lineup import Lane, Ticket
 from warmline.scheduler.masks import Masks
 from warmline.scheduler.policy import Policy
 from warmline.scheduler.queue import LineupQueue
+from warmline.scheduler.retention import Retention
 from warmline.scheduler.settings import Settings
 
 _TIMED_PREFILL = 128  # tokens in a step from which its time says how fast prefill is
@@ -48,13 +50,17 @@ class WarmlineScheduler(Scheduler):
         self._warm_running: set[str] = set()
         self._interrupted: set[str] = set()  # requests whose abort is on its way, and which will go on
         self._masks: Masks | None = None
-        self._gauges = Gauges(self._settings.gauges) if self._settings.gauges else None
+        folder = self._settings.gauges  # an engine on another host doesn't have it
+        self._gauges = Gauges(folder) if folder and folder.is_dir() else None
         self._last_output = self._now = clock()
         self._chunk_limit = self.scheduler_config.long_prefill_token_threshold
         self._shielding = False  # warm turns are running or waiting
 
         self.waiting = LineupQueue(self.admission.lineup, self._tickets)
-        self.kv_cache_manager: Any = GatedManager(self.kv_cache_manager, self._may_start, self._may_retry)
+        retention = Retention(self.kv_cache_manager.coordinator, self._hints, self._unmarked)
+        self.kv_cache_manager: Any = GatedManager(
+            self.kv_cache_manager, self._may_start, self._may_retry, retention
+        )
         self.scheduler_config: Any = copy.copy(self.scheduler_config)  # we set its chunk limit step by step
         self._publish()
 
@@ -121,7 +127,7 @@ class WarmlineScheduler(Scheduler):
         return self.admission.make_room(ticket, hints, blocks, self._is_idle(), self._now)
 
     def _is_idle(self) -> bool:
-        return not (self.running or self._inflight_prefills)  # those include loads from the CPU tier
+        return not (self.running or self._inflight_prefills or versions.parked_loads(self))
 
     def _is_long_prefill(self, request: Any) -> bool:
         return request.status == RequestStatus.RUNNING and request.request_id not in self._warm_running
@@ -132,9 +138,9 @@ class WarmlineScheduler(Scheduler):
             return False
         return self.admission.grow(self._cache.free() + 1, self._now)
 
-    def _get_local_prefix_cache_hit(self, request: Any) -> tuple[Any, int, int, bool]:
+    def _get_local_prefix_cache_hit(self, request: Any, *args: Any) -> tuple[Any, int, int, bool]:
         """Sliding-window and hybrid models keep their state only at a boundary; make the breakpoint one."""
-        blocks, tokens, boundary, diverged = super()._get_local_prefix_cache_hit(request)
+        blocks, tokens, boundary, diverged = super()._get_local_prefix_cache_hit(request, *args)
         return blocks, tokens, self._next_breakpoint(request, tokens) or boundary, diverged
 
     def _next_breakpoint(self, request: Any, computed: int) -> int:
@@ -147,7 +153,7 @@ class WarmlineScheduler(Scheduler):
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         super()._update_after_schedule(scheduler_output)
         started = [new.req_id for new in scheduler_output.scheduled_new_reqs]
-        for request_id in (*started, *scheduler_output.scheduled_cached_reqs.resumed_req_ids):
+        for request_id in (*started, *versions.resumed_requests(scheduler_output)):
             ticket = self._tickets[request_id]
             self.admission.admitted(ticket, self._hints[request_id], self._now)
             if ticket.lane == Lane.WARM:
@@ -159,7 +165,7 @@ class WarmlineScheduler(Scheduler):
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         now = self._clock()
         prefilled = scheduler_output.total_num_scheduled_tokens - len(scheduler_output.num_scheduled_tokens)
-        if prefilled >= _TIMED_PREFILL:
+        if prefilled >= _TIMED_PREFILL and self.admission.has_begun:
             self.admission.returns.prefilled(
                 prefilled, now - max(scheduler_output.warmline_began, self._last_output)
             )
@@ -218,7 +224,18 @@ class WarmlineScheduler(Scheduler):
         del self._hints[request.request_id]
         self._unmarked.pop(request.request_id, None)
         self._warm_running.discard(request.request_id)
-        return super()._free_request(request, *args, **kwargs)
+        transfer, *others = super()._free_request(request, *args, **kwargs)
+        return (self._with_report(transfer, request, hints) if hints.is_probe else transfer), *others
+
+    def _with_report(self, transfer: Any, request: Any, hints: Hints) -> dict[str, Any]:
+        """A connector's parameters are the one thing that travels from here to the front end."""
+        report = {
+            "prompt": list(request.prompt_token_ids),
+            "block": self.block_size,
+            "caches": self.kv_cache_manager.enable_caching,
+            "leased": bool(self.admission.leases_of(hints.tenant, hints.conversation)),
+        }
+        return (transfer or {}) | {ACTION: report}
 
     def _called_tool(self, request: Any, hints: Hints) -> str:
         if self._masks and hints.call_pattern:

@@ -5,20 +5,36 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
+from warmline.scheduler.retention import Retention
+
 _allocate = KVCacheManager.allocate_slots
 
 
 class GatedManager(KVCacheManager):
     def __init__(
-        self, manager: Any, may_start: Callable[[Any, int, Any], bool], may_retry: Callable[[Any], bool]
+        self,
+        manager: Any,
+        may_start: Callable[[Any, int, Any], bool],
+        may_retry: Callable[[Any], bool],
+        retention: Retention | None = None,
     ) -> None:
         """Takes the place of the one that vLLM made, on the same pool."""
         for name, value in vars(manager).items():
             setattr(self, name, value)
         self._may_start, self._may_retry = may_start, may_retry
+        self._retention = retention if retention and retention.is_needed else None
+
+    def cache_blocks(self, request: Any, tokens: int) -> None:
+        """Under async scheduling, a generated block is cached here, once its tokens are known."""
+        if self._retention:
+            self._retention.choose(request, tokens - 1, tokens)
+        super().cache_blocks(request, tokens)
 
     def allocate_slots(self, request: Any, tokens: int, num_lookahead_tokens: int, **waiting: Any) -> Any:
         """vLLM gives the other arguments only for a waiting request."""
+        if self._retention:
+            start = request.num_computed_tokens + waiting.get("num_new_computed_tokens", 0)
+            self._retention.choose(request, start, start + tokens)
         # Every running request comes this way at every step, and passing keywords is slower.
         if not waiting and (blocks := _allocate(self, request, tokens, 0, None, num_lookahead_tokens)):
             return blocks

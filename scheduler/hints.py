@@ -9,6 +9,8 @@ ACTION = "warmline"
 # An abort carries nothing but ids, so these begin made-up ones. vLLM gives a client's ids other beginnings.
 INTERRUPTED = "warmline.interrupted:"  # a lease follows, whose request is about to be aborted and will go on
 RELEASE = "warmline.release:"  # a tenant and a conversation follow
+# A logits processor sees only a request's `extra_args`. Clients can set those too, but JSON has no bytes.
+TABLE, MARKERS = "warmline_table", "warmline_markers"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Hints:
     markers: list[str] = field(default_factory=list)  # control tokens that the grammar may use
     covers_thinking: bool = False  # else the grammar starts when vLLM sees the reasoning end
     finite: bool = False  # the logits processor enforces the grammar, not the scheduler
+    is_probe: bool = False  # of the self-test: it is not counted, and the scheduler reports on it
 
     @classmethod
     def of(cls, request: Any) -> "Hints":

@@ -45,6 +45,9 @@ class Lineup:
     def __iter__(self) -> Iterator[Ticket]:
         return iter(self._waiting)
 
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._waiting
+
     def add(self, ticket: Ticket) -> None:
         if ticket.turn is None:
             ticket.turn = max(self._round, self._next_turn.get(ticket.tenant, 0))

@@ -13,6 +13,7 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from warmline.kernels.guide import Guide, Guides
 from warmline.kernels.vocabulary import Vocabulary
+from warmline.scheduler import versions
 from warmline.scheduler.hints import Hints
 
 logger = logging.getLogger("vllm.warmline")
@@ -51,9 +52,9 @@ class Masks:
             manager.tokenizer, vllm_config.model_config.get_vocab_size(), markers
         )
         self._guides = Guides(self._vocabulary)
-        # Private: vLLM asks a backend for this tensor, and ours must not take the engine's one backend slot.
-        rows = vllm_config.scheduler_config.max_num_seqs * (1 + vllm_config.num_speculative_tokens)
-        manager._grammar_bitmask = torch.full((rows, self._vocabulary.words), -1, dtype=torch.int32)
+        if not versions.ALLOCATES_BITMASK:  # it asks a backend, and ours must not take the one backend slot
+            rows = vllm_config.scheduler_config.max_num_seqs * (1 + vllm_config.num_speculative_tokens)
+            manager._grammar_bitmask = torch.full((rows, self._vocabulary.words), -1, dtype=torch.int32)
 
     def attach(self, request: Any, hints: Hints) -> None:
         """Builds the grammar on vLLM's compile threads. A failure ends that request with an error."""

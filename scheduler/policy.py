@@ -39,6 +39,11 @@ class Policy:
         self._admitted = self._overdue = 0
         self._waited = 0.0
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a client's request has run. The self-test's steps are slow, and say nothing of speed."""
+        return self._admitted > 0
+
     def arrive(self, ticket: Ticket, hints: Hints, cached: Prefix, now: float) -> None:
         """Sets the ticket's lane. The caller adds it to the lineup."""
         self.returns.resumed(hints.continues, now)
@@ -57,9 +62,11 @@ class Policy:
     def offloaded(self, ticket: Ticket, hints: Hints, tokens: int) -> None:
         """A waiting turn is warm too if a CPU tier has its history. It needs no lease: it can load."""
         if _is_warm(ticket, hints, tokens):
+            is_ours = ticket in self.lineup  # vLLM may hold it in a queue of its own, to limit loads
             self.lineup.remove(ticket)
             ticket.lane = Lane.WARM
-            self.lineup.add(ticket)
+            if is_ours:
+                self.lineup.add(ticket)
 
     def make_room(self, ticket: Ticket, hints: Hints, blocks: int, idle: bool, now: float) -> bool:
         """Whether a waiting request that needs `blocks` free ones may start. Gives up leases to that end."""
@@ -88,7 +95,7 @@ class Policy:
     def admitted(self, ticket: Ticket, hints: Hints, now: float) -> None:
         self.leases.release(ticket)
         self.leases.release(hints.continues)
-        if ticket.lane != Lane.RESUMING:
+        if ticket.lane != Lane.RESUMING and not hints.is_probe:
             self.lineup.served(ticket)
             self._admitted += 1
             self._overdue += self.lineup.is_overdue(ticket, now)
@@ -120,11 +127,17 @@ class Policy:
         lease = Lease(hints.tenant, prefix.blocks, rank, now + TURN_SECONDS, now + hold_s, hints.conversation)
         self.leases.grant(hints.lease, lease)
 
+    def leases_of(self, tenant: str, conversation: str) -> list[Hashable]:
+        """A breakpoint that another conversation has marked too belongs to neither."""
+        return [
+            key
+            for key, one in self.leases.items()
+            if (one.tenant, one.conversation) == (tenant, conversation)
+        ]
+
     def forget(self, tenant: str, conversation: str) -> None:
-        """A breakpoint that another conversation has marked too stays until it expires."""
-        for key, lease in self.leases.items():
-            if (lease.tenant, lease.conversation) == (tenant, conversation):
-                self.leases.release(key)
+        for key in self.leases_of(tenant, conversation):
+            self.leases.release(key)
 
     def figures(self) -> dict[str, float]:
         warm = self.lineup.lanes[Lane.WARM]

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 _VARIABLE = "WARMLINE_SCHEDULER"
+_COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,12 @@ class Settings:
     headroom: float = 0.03  # of the pool: what a cold request must leave for the warm ones to grow into
     prefill_chunk: int = 256  # tokens of a prefill in one step, while a few warm turns run beside it
     gauges: Path | None = None
-    # A logits processor sees only a request's `extra_args`, which clients can set too, so our key is secret.
-    device_argument: str = ""
+    device_argument: str = ""  # accepted and ignored
 
     def to_environment(self) -> None:
         os.environ[_VARIABLE] = json.dumps(asdict(self), default=str)
+        others = os.environ.get(_COPIED_TO_RAY)
+        os.environ[_COPIED_TO_RAY] = f"{others},{_VARIABLE}" if others else _VARIABLE
 
     @classmethod
     def from_environment(cls) -> "Settings":

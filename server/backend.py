@@ -13,6 +13,10 @@ from warmline.server.steering import Inbox
 from warmline.server.turn import Role, Turn
 
 
+class PromptMismatch(Exception):
+    """The engine was about to get other tokens than those that were planned."""
+
+
 @dataclass(frozen=True)
 class Caller:
     reply_id: str

@@ -8,6 +8,8 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+import yaml
+
 from warmline.server.config import load_config
 
 # Each command's module is imported only when it runs: most of them load torch.
@@ -50,7 +52,14 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--prefix", choices=["off", "exact", "stable"], help="how far prompts may be changed (stable)"
     )
-    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Warmline's settings")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="Warmline's settings (TOML), or vLLM's flags (.yaml); give it twice for both",
+    )
     parser.add_argument(
         "--data-dir", type=Path, metavar="DIR", help="for workspaces, offloaded text and vLLM's compile cache"
     )
@@ -59,11 +68,16 @@ def run(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--vllm-help", action="store_true", help="list vLLM's flags")
     args, rest = parser.parse_known_args(argv)
+    vllms = [path for path in args.config if path.suffix.lower() in (".yaml", ".yml")]
+    own = next((path for path in reversed(args.config) if path not in vllms), None)
     try:
-        config = load_config(args.config)
+        config = load_config(own)
+        for path in vllms[-1:]:
+            _check_yaml(path)
+            rest += ["--config", str(path)]
         for name, backend in config.backends.items():
             if backend.api_key_env and not os.environ.get(backend.api_key_env):
-                raise ValueError(f"{args.config}: backends.{name}.api_key_env: that variable is not set")
+                raise ValueError(f"{own}: backends.{name}.api_key_env: that variable is not set")
         if args.data_dir:
             args.data_dir.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
@@ -73,6 +87,18 @@ def run(argv: Sequence[str]) -> None:
 
     config = config.model_copy(update={"prefix": args.prefix or config.prefix})
     serve(["--help=all"] if args.vllm_help else rest, config, args.data_dir, args.record)
+
+
+def _check_yaml(path: Path) -> None:
+    """vLLM answers a bad file with a traceback."""
+    try:
+        flags = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if not isinstance(flags, dict):
+        raise ValueError(f"{path}: it must map vLLM's flags to their values")
+    if not path.suffix.islower():
+        raise ValueError(f"{path}: vLLM reads only a file whose name ends in .yaml or .yml, in lower case")
 
 
 if __name__ == "__main__":

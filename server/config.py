@@ -135,6 +135,7 @@ class WorkspaceSettings(Section):
 
 class ServerSettings(Section):
     max_requests: int = Field(default=2048, gt=0)
+    self_test: bool = True
 
 
 class InspectorSettings(Section):

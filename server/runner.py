@@ -11,7 +11,7 @@ from functools import partial
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS
 from warmline.server import metrics
-from warmline.server.backend import Order
+from warmline.server.backend import Order, PromptMismatch
 from warmline.server.config import Config
 from warmline.server.context.health import Health, assess
 from warmline.server.context.sizes import Sizes
@@ -23,6 +23,7 @@ from warmline.server.inspector.sight import Sight, Stretch, sight_of
 from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
+from warmline.server.masking.tables import TableBuilder
 from warmline.server.masking.validation import violation
 from warmline.server.planner import roles
 from warmline.server.planner.briefing import inlined
@@ -56,8 +57,14 @@ class _Prepared:
 
 class Runner:
     def __init__(
-        self, engine: Engine, config: Config, planner: Planner | None, compiler: MaskCompiler | None
+        self,
+        engine: Engine,
+        config: Config,
+        planner: Planner | None,
+        compiler: MaskCompiler | None,
+        tables: TableBuilder | None = None,
     ) -> None:
+        self._tables = tables
         self._engine, self._config, self._planner, self._compiler = engine, config, planner, compiler
         # A thread each: the event loop stays free, neither needs locks, and a hard schema delays no plan.
         self._planning, self._compiling = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -66,10 +73,20 @@ class Runner:
         self.can_call = engine.parses_calls and planner is not None and planner.traits.tools != "not shown"
 
     async def start(self, order: Order) -> AsyncGenerator[Event, None]:
-        turn, mask = order.turn, order.mask
-        plan, changes = await self._plan(turn, mask)
+        plan, changes = await self._plan(order.turn, order.mask)
         plan = plan.in_place_of(order.uncut) if plan and order.uncut else plan
-        grammar = await self._compile(turn, mask, plan)
+        try:
+            return await self._start(order, plan, changes)
+        except PromptMismatch as mismatch:
+            logger.error("Serving the plain rendering: %s", mismatch)
+            metrics.PLANNER_FAULTS.inc()
+            return await self._start(order, None, _plainly(order.turn, "planner"))
+
+    async def _start(
+        self, order: Order, plan: Plan | None, changes: tuple[Change, ...]
+    ) -> AsyncGenerator[Event, None]:
+        turn, mask = order.turn, order.mask
+        grammar, table = await self._compile(turn, mask, plan)
         job = Job(
             turn=turn if plan else self._as_stock(turn),
             mask=mask,
@@ -77,6 +94,7 @@ class Runner:
             hints=hints_for(turn, plan, grammar, self._compiler, self._engine.think_tags or ()),
             reader=self._reader(mask, grammar),
             brake=Brake(order.inbox, partial(self._is_safe, mask)) if order.inbox else None,
+            table=table,
         )
         if order.inbox:
             order.inbox.answer_to(job.hints.conversation)
@@ -90,6 +108,8 @@ class Runner:
             dict.fromkeys([*(plan.view.known if plan else ()), *(t.name for t in turn.tools)])
         )
         events = await self._engine.start(job, tap, order.caller.request)
+        if grammar:
+            metrics.MASKS.labels("device" if table else "host").inc()
         prepared = _Prepared(job, plan, grammar, diagnosis, changes, health, run)
         return self._finish(events, tap, prepared, order.caller.reply_id)
 
@@ -151,39 +171,48 @@ class Runner:
                 logger.exception("Planning failed; serving the plain rendering")
                 metrics.PLANNER_FAULTS.inc()
                 reason = "planner"
-        return None, (*inlined(turn).changes, Change("served_plainly", reason))
+        return None, _plainly(turn, reason)
 
     def _as_stock(self, turn: Turn) -> Turn:
         if self._planner is None:
             return turn
         return replace(turn, messages=tuple(roles.as_stock(inlined(turn).messages, self._planner.traits)))
 
-    async def _compile(self, turn: Turn, mask: Mask, plan: Plan | None) -> ReplyGrammar | None:
-        """None if nothing needs masking, or vLLM's own grammars are all that is asked for."""
+    async def _compile(
+        self, turn: Turn, mask: Mask, plan: Plan | None
+    ) -> tuple[ReplyGrammar | None, bytes | None]:
+        """The grammar, and its table if it is enforced on the device.
+
+        There is none if nothing needs masking, or vLLM's own grammars are all that is asked for.
+        """
         if self._compiler is None:
             if mask.narrowed or (mask.mode == "required" and not self._engine.parses_calls):
                 raise Refusal(
                     "this model's call format is unknown, so a tool mask can't be enforced", "tool_choice"
                 )
-            return None
+            return None, None
         answer = _answer_schema(turn, mask)
         visible = turn.tools or (plan and plan.view.known)
         is_vllms = not visible or turn.prewarm or (mask.mode == "none" and answer is not None)
         if is_vllms and not turn.aside:  # our grammar bounds white space too, so that a summary ends
-            return None
+            return None, None
         tail = plan.prompt.pieces[-1].text if plan and plan.prompt.pieces else ""
-        finite = (
-            self._config.mask.on_device and answer is None and not any(tool.strict for tool in mask.tools)
-        )
         compile_mask = partial(
             self._compiler.compile,
             thinking=self._engine.thinking(tail),
             answer=answer,
             prefill=turn.messages[-1].text if turn.prefill else "",
-            finite=finite,
             checked_later=turn.aside,
         )
-        return await on(self._compiling, compile_mask, mask)
+        # A table holds no schema, and only the model's own stop tokens.
+        needs_host = (
+            answer is not None or turn.sampling.get("stop_token_ids") or any(t.strict for t in mask.tools)
+        )
+        if self._tables and not needs_host:
+            finite = await on(self._compiling, partial(compile_mask, finite=True), mask)
+            if table := await on(self._compiling, self._tables.table, finite.grammar, finite.prefill):
+                return finite, table
+        return await on(self._compiling, compile_mask, mask), None
 
     def _reader(self, mask: Mask, grammar: ReplyGrammar | None) -> Callable[[], CallReader] | None:
         if self._compiler is None:
@@ -249,6 +278,10 @@ class Runner:
         report = Report(prepared.job.hints.conversation, miss, changes, health)
         metrics.count(report, end.usage)
         return report
+
+
+def _plainly(turn: Turn, reason: str) -> tuple[Change, ...]:
+    return (*inlined(turn).changes, Change("served_plainly", reason))
 
 
 def _unplannable(turn: Turn) -> str:

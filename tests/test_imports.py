@@ -23,7 +23,7 @@ FORBIDDEN = {
     "benchmarks/*.py": ("vllm", "warmline.server", "warmline.kernels"),
 }
 MAY_IMPORT_VLLM = {
-    "scheduler": {"adapter", "gate", "masks", "processor", "queue"},
+    "scheduler": {"adapter", "gate", "masks", "processor", "queue", "retention", "versions"},
     "benchmarks": {"cpu_tier", "scheduler", "simulator", "weightless"},  # they run vLLM's scheduler
 }
 

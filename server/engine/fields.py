@@ -21,7 +21,7 @@ def confined(body: Json, tenant: str) -> Json:
     if isinstance(extra := body.get("vllm_xargs"), dict):  # vLLM merges the two kinds
         body["vllm_xargs"] = _without(extra, *_TRANSFERS)
     if isinstance(transfer := body.get("kv_transfer_params"), dict):  # a planned prompt travels there
-        body["kv_transfer_params"] = _without(transfer, "prompt_token_ids")
+        body["kv_transfer_params"] = _without(transfer, "prompt_token_ids", "prompt_features")
     return _without(body, *_TRANSFERS) | {"cache_salt": _own(tenant, salt or "")} if tenant else body
 
 

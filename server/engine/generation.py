@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +15,7 @@ from vllm.parser import ParserManager
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from warmline.scheduler.hints import Hints, release_signal
+from warmline.server.backend import PromptMismatch
 from warmline.server.config import describe
 from warmline.server.engine.assembly import Assembly
 from warmline.server.engine.fields import confined, confined_part
@@ -37,12 +38,14 @@ class Job:
     hints: Hints
     reader: Callable[[], CallReader] | None  # None leaves calls to vLLM's parser and grammars
     brake: Brake | None = None
+    table: bytes | None = None  # the packed grammar, if the mask is enforced on the device
 
 
 class Engine:
     def __init__(self, handler: Any, limits: Limits, reasoning_parser: str, ranks: Ranks | None) -> None:
         """`handler` is vLLM's `OpenAIServingChat`."""
         self._handler, self._ranks, self.limits = handler, ranks, limits
+        self.ranks: Sequence[int | None] = range(ranks.count) if ranks else [None]
         tokenizer = handler.renderer.tokenizer
         self.parses_calls = bool(handler.parser_cls and handler.parser_cls.tool_parser_cls)
         self._reasoning_only = ParserManager.get_parser(reasoning_parser_name=reasoning_parser or None)
@@ -59,7 +62,7 @@ class Engine:
         return Thinking(start, end, begun=prompt_tail.rfind(start) > prompt_tail.rfind(end))
 
     def tap(self, job: Job) -> Tap:
-        return Tap(self._handler.engine_client, job.hints, self._ranks, job.brake)
+        return Tap(self._handler.engine_client, job.hints, self._ranks, job.brake, job.tokens, job.table)
 
     async def start(self, job: Job, tap: Tap, http_request: Any) -> AsyncGenerator[Event, None]:
         """For an unstreamed reply it returns only at the end."""
@@ -161,7 +164,7 @@ def refusals() -> Iterator[None]:
     """vLLM's errors as ours, with the status that vLLM would give them."""
     try:
         yield
-    except Refusal:
+    except (Refusal, PromptMismatch):
         raise
     except EngineDeadError:
         raise Refusal("the engine has died, and the server is stopping", status=503) from None

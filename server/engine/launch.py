@@ -7,9 +7,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib.metadata import entry_points
-from importlib.util import find_spec
 from pathlib import Path
-from secrets import token_hex
 
 from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
@@ -17,6 +15,8 @@ from warmline.server.config import Config
 from warmline.server.context.database import StoreError
 from warmline.server.context.store import Store
 from warmline.server.context.workspace.files import Workspaces
+from warmline.server.engine.installation import installation_problem, switching_to
+from warmline.server.engine.reaper import reaping
 from warmline.server.masking.formats import find_format
 
 CPU_MODEL = "ibm-granite/granite-4.0-350m"
@@ -31,8 +31,8 @@ def serve(
     argv: Sequence[str], config: Config | None, data_dir: Path | None = None, record: Path | None = None
 ) -> None:
     """`argv` is for vLLM. Without a config this is stock vLLM, with the same defaults."""
-    if find_spec("vllm") is None:
-        raise SystemExit("warmline: vLLM is not installed. Install Warmline with the extra `cuda` or `cpu`.")
+    if problem := installation_problem():
+        raise SystemExit(f"warmline: {problem}")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -48,12 +48,19 @@ def serve(
 
     import uvloop
 
-    files = _files(config, data_dir, record) if config else None
+    from warmline.scheduler import versions
+
+    if config and (warning := versions.untested_warning()):
+        logger.warning(warning)
     args = _arguments(argv)
-    args.warmline_files = files
-    with tempfile.TemporaryDirectory(prefix="warmline-") as folder:
+    args.warmline_files = _files(config, data_dir, record) if config and not args.headless else None
+    with tempfile.TemporaryDirectory(prefix="warmline-") as folder, reaping(Path(folder)):
         if config:
             _install(args, config, Path(folder))
+        if args.headless:  # engines or workers for a server on another node
+            from vllm.entrypoints.cli.serve import run_headless
+
+            return run_headless(args)
         uvloop.run(_run(args, expect_plugin=config is not None))
     if config and not args.warmline_drain.was_asked:
         raise SystemExit("warmline: the engine died. The log above has the cause.")
@@ -78,16 +85,16 @@ def _files(
 
 def _arguments(argv: Sequence[str]) -> Namespace:
     import torch
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.logger import configure_logging_from_args
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from warmline.scheduler import versions
+
     if current_platform.is_unspecified():
-        raise SystemExit(
-            "warmline: vLLM found no GPU. To serve on the CPU, install the extra `cpu` instead of `cuda`."
-        )
-    parser = make_arg_parser(FlexibleArgumentParser(prog="warmline serve"))
+        raise SystemExit(f"warmline: vLLM found no GPU. To serve on the CPU, {switching_to('cpu')}.")
+    parser = versions.cli_args().make_arg_parser(FlexibleArgumentParser(prog="warmline serve"))
+    parser.set_defaults(**versions.flag_defaults())
     parser.set_defaults(
         host="127.0.0.1", model=GPU_MODEL, enable_prompt_tokens_details=True, enable_prefix_caching=True
     )
@@ -106,18 +113,26 @@ def _arguments(argv: Sequence[str]) -> Namespace:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // max(workers, 1), 1)))
     args.model = args.model_tag or args.model
-    if args.headless or (args.api_server_count or 1) > 1 or getattr(args, "grpc", False):
-        raise SystemExit(
-            "warmline: the ledger lives in one HTTP process; drop --headless, --grpc and --api-server-count"
-        )
-    args.api_server_count = None
-    if args.nnodes == 1 and args.distributed_executor_backend != "ray" and not args.data_parallel_address:
+    if (args.api_server_count or 1) > 1 or getattr(args, "grpc", False):
+        raise SystemExit("warmline: the ledger lives in one HTTP process; drop --grpc and --api-server-count")
+    args.api_server_count = 0 if args.headless else None
+    if is_on_one_host(args):
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # the workers' own sockets stay on loopback too
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     configure_logging_from_args(args)
     _find_parsers(args)
-    validate_parsed_serve_args(args)
+    versions.cli_args().validate_parsed_serve_args(args)
     return args
+
+
+def is_on_one_host(args: Namespace) -> bool:
+    """Whether no other host needs to reach the engine: no further node, connector or subscriber."""
+    talks = any(
+        value for name, value in vars(args).items() if name.endswith(("_transfer_config", "_events_config"))
+    )
+    launchers = {args.distributed_executor_backend, args.data_parallel_backend}
+    has_peers = args.nnodes > 1 or args.headless or args.data_parallel_address
+    return not (talks or has_peers or launchers & {"ray", "external_launcher"})
 
 
 def _find_parsers(args: Namespace) -> None:
@@ -153,9 +168,10 @@ def _find_parsers(args: Namespace) -> None:
 def _install(args: Namespace, config: Config, folder: Path) -> None:
     from vllm.platforms import current_platform
 
+    from warmline.scheduler import versions
     from warmline.server.engine.drain import Drain
 
-    if current_platform.is_cpu() and args.worker_cls == "auto":
+    if current_platform.is_cpu() and versions.HAS_RUNNER_V1 and args.worker_cls == "auto":
         args.worker_cls = "warmline.server.engine.cpu_worker.Worker"
     if args.scheduler_cls:
         raise SystemExit(
@@ -169,12 +185,14 @@ def _install(args: Namespace, config: Config, folder: Path) -> None:
             *(args.logits_processors or ()),
             "warmline.scheduler.processor:MaskProcessor",
         ]
-    Settings(**config.scheduler.model_dump(), gauges=folder, device_argument=token_hex(16)).to_environment()
+    Settings(**config.scheduler.model_dump(), gauges=folder).to_environment()
 
 
 async def _run(args: Namespace, expect_plugin: bool) -> None:
     from vllm.entrypoints.launchers.api_server.entry import run_server
     from vllm.plugins import load_endpoint_plugins
+
+    from warmline.server.engine.selftest import SelfTestError
 
     # vLLM logs a plugin that fails and goes on, which would leave a stock server that looks healthy.
     if expect_plugin and not any(
@@ -183,7 +201,10 @@ async def _run(args: Namespace, expect_plugin: bool) -> None:
         raise SystemExit(
             "warmline: vLLM did not load Warmline's plugin. Is the package installed? See the log above."
         )
-    await run_server(args)
+    try:
+        await run_server(args)
+    except SelfTestError as error:
+        raise SystemExit(f"warmline: {error}") from None
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from prometheus_client import REGISTRY
 from vllm import envs
 from vllm.renderers.hf import HfRenderer, resolve_chat_template, resolve_chat_template_content_format
 
+from warmline.kernels.vocabulary import Vocabulary
+from warmline.scheduler import versions
 from warmline.scheduler.gauges import read_gauges
 from warmline.server.api import conversations, inspection, routes, storage
 from warmline.server.api.responses_store import ResponseStore
@@ -17,8 +19,10 @@ from warmline.server.api.tenants import tenant_for
 from warmline.server.config import Config
 from warmline.server.engine.generation import Engine
 from warmline.server.engine.ranks import Ranks
+from warmline.server.engine.selftest import SelfTest
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.formats import find_format
+from warmline.server.masking.tables import TableBuilder
 from warmline.server.metrics import SchedulerCollector
 from warmline.server.planner.planner import Limits, Planner
 from warmline.server.planner.template import Template
@@ -41,25 +45,33 @@ class Plugin:
         config: Config = args.warmline
         vllm_config = engine_client.vllm_config
         reasoning_parser = args.structured_outputs_config.reasoning_parser
-        engine = Engine(
-            state.openai_serving_chat, _limits(vllm_config), reasoning_parser, _ranks(vllm_config)
-        )
+        handler = versions.taking_token_ids(state.openai_serving_chat, args)
+        engine = Engine(handler, _limits(vllm_config), reasoning_parser, _ranks(vllm_config))
 
-        planner = compiler = None
+        planner = compiler = markers = tables = None
         if template := _template(state.online_renderer):
             call_format = (
                 find_format(template.source, args.tool_call_parser) if args.tool_call_parser else None
             )
             compiler = MaskCompiler(call_format) if call_format else None
             stops = engine_client.model_config.try_get_generation_config().get("eos_token_id") or []
+            stops = [stops] if isinstance(stops, int) else stops
             planner = Planner(
                 template,
                 engine.limits,
                 config.planner,
                 can_mask=compiler is not None,
-                stops=[stops] if isinstance(stops, int) else stops,
+                stops=stops,
                 think_end=engine.think_tags[1] if engine.think_tags else "</think>",
             )
+            markers = [*call_format.markers, *(engine.think_tags or ())] if call_format else None
+            if markers is not None and config.mask.on_device:
+                size, ends = (
+                    vllm_config.model_config.get_vocab_size(),
+                    {*stops, template.tokenizer.eos_token_id},
+                )
+                tokens = Vocabulary.from_tokenizer(template.tokenizer, size, markers).tokens
+                tables = TableBuilder(tokens, ends - {None})
             logger.info("Chat template: %s", planner.traits.describe())
         else:
             logger.warning("This model has no Jinja chat template, so its prompts are served plainly")
@@ -68,8 +80,11 @@ class Plugin:
             f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format",
         )
 
+        if config.server.self_test:
+            await SelfTest(engine_client, engine, planner, markers, tables).run()
+
         store, workspaces, state.recorder = args.warmline_files
-        state.warmline = Service(Runner(engine, config, planner, compiler), config, store, workspaces)
+        state.warmline = Service(Runner(engine, config, planner, compiler, tables), config, store, workspaces)
         state.responses = ResponseStore(config.planner.responses_mb << 20)
         state.tenants = {tenant_for(key): key for key in args.api_key or [envs.VLLM_API_KEY] if key}
         state.decode, state.block_tokens = planner and planner.encoder.decode, engine.limits.block
@@ -107,17 +122,18 @@ def _template(online: Any) -> Template | None:
         or not getattr(tokenizer, "is_fast", False)
     ):
         return None
-    source = resolve_chat_template(tokenizer, online.chat_template, [], model_config=model)
+    settings = versions.template_settings(online)
+    source = resolve_chat_template(tokenizer, settings.chat_template, [], model_config=model)
     if source is None:
         return None
     content = resolve_chat_template_content_format(
-        online.chat_template, [], online.chat_template_content_format, tokenizer, model_config=model
+        settings.chat_template, [], settings.chat_template_content_format, tokenizer, model_config=model
     )
     # A tokenizer may have one template for requests with tools and one for those without.
-    own = online.chat_template is None and tokenizer.chat_template
+    own = settings.chat_template is None and tokenizer.chat_template
     return Template(
         tokenizer,
         None if own else source,
         wants_parts=content == "openai",
-        defaults=online.default_chat_template_kwargs,
+        defaults=settings.default_chat_template_kwargs,
     )

@@ -10,6 +10,7 @@ _SLACK = 8  # requests; moving costs a whole prefill, so a small imbalance is ch
 
 class Ranks:
     def __init__(self, count: int) -> None:
+        self.count = count
         self._running = [0] * count
         self._placed = [0] * count
         self._homes: OrderedDict[Hashable, int] = OrderedDict()

@@ -14,11 +14,12 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
-from warmline.scheduler.hints import ACTION, INTERRUPTED, Hints
-from warmline.scheduler.settings import Settings
+from warmline.scheduler.hints import ACTION, INTERRUPTED, MARKERS, TABLE, Hints
+from warmline.server.backend import PromptMismatch
 from warmline.server.engine.ranks import Ranks
 from warmline.server.reply import Usage
 from warmline.server.steering import Inbox
+from warmline.server.turn import Json
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,19 @@ class Brake:
 
 
 class Tap:
-    def __init__(self, client: Any, hints: Hints, ranks: Ranks | None, brake: Brake | None) -> None:
+    def __init__(
+        self,
+        client: Any,
+        hints: Hints,
+        ranks: Ranks | None,
+        brake: Brake | None,
+        planned: list[int] | None = None,
+        table: bytes | None = None,
+    ) -> None:
+        """`table` is the packed grammar, if the mask is enforced on the device."""
         self._client, self._hints, self._ranks, self._brake = client, hints, ranks, brake
+        self._planned, self._table = planned, table
+        self.report: Json = {}  # the scheduler's, on a request of the self-test
         self.generated: defaultdict[int, list[int]] = defaultdict(list)
         self.usage = Usage()
         self.prompt: Sequence[int] = ()
@@ -45,6 +57,10 @@ class Tap:
         return bool(self.generated) or any(not state.is_prefilling for state in self._states())
 
     def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        if self._planned is not None and (given := prompt.get("prompt_token_ids")) != self._planned:
+            raise PromptMismatch(
+                f"{len(self._planned)} tokens were planned, and vLLM made {len(given or ())} others"
+            )
         if params.output_kind == RequestOutputKind.DELTA:
             # vLLM checks a request when its stream is first read, which is too late for a 400.
             checked = {key: options.get(key) for key in ("lora_request", "data_parallel_rank")}
@@ -59,10 +75,8 @@ class Tap:
         options["kv_hints"] = KvHintsEnvelope(
             "0.1", request_id, [KvHintAction(request_id, ACTION, "1", payload)]
         )
-        if self._hints.finite:
-            params.extra_args = (params.extra_args or {}) | {
-                Settings.from_environment().device_argument: payload
-            }
+        if self._table:
+            params.extra_args = (params.extra_args or {}) | {TABLE: self._table, MARKERS: self._hints.markers}
         in_deltas, brake = params.output_kind == RequestOutputKind.DELTA, self._brake
         if brake and not in_deltas:
             brake.inbox.on_message = partial(self._watch, params)
@@ -76,6 +90,8 @@ class Tap:
                         if in_deltas or output.metrics:  # which --disable-log-stats takes away
                             waited = output.metrics.first_token_latency if output.metrics else math.inf
                             self.first_token_at = min(sent + waited, time.monotonic())
+                    if self._hints.is_probe:
+                        self.report = (output.kv_transfer_params or {}).get(ACTION, {})
                     for choice in output.outputs:
                         known = self.generated[choice.index]
                         known[len(known) if in_deltas else 0 :] = choice.token_ids

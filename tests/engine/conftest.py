@@ -32,11 +32,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def start(tmp_path_factory):
     @contextmanager
-    def start(*flags):
+    def start(*flags, under=()):
         log = tmp_path_factory.mktemp("server") / "log"
-        with started([*COMMANDS["warmline"], *flags, "--data-dir", str(log.parent)], log) as (url, process):
+        command = [*under, *COMMANDS["warmline"], *flags, "--data-dir", str(log.parent)]
+        with started(command, log) as (url, process):
             with httpx.Client(base_url=url, headers={"authorization": "Bearer one"}, timeout=600) as client:
-                client.pid = process.pid
+                client.pid, client.log = process.pid, log
                 yield client
             errors = [line for line in log.read_text().splitlines() if " ERROR " in line]
             assert not [line for line in errors if "Error with model" not in line][-40:]  # vLLM logs a 404 so

@@ -92,6 +92,27 @@ def test_a_breakpoint_in_mid_prompt_survives_a_flood_on_any_model(spec, is_async
     assert rig.serve("head", 400, shared=165) == 160 * marked
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("step_tokens", [700, 8192])
+def test_every_breakpoint_holds_though_one_step_could_pass_them_all(spec, is_async, step_tokens):
+    rig, marks = Rig(spec, is_async, blocks=2048, step_tokens=step_tokens), (1000, 2000, 2990)
+    rig.serve("head", 3200, breakpoints=[(mark, 3600) for mark in marks])
+    for number in range(15):
+        rig.serve(number, 3000)
+    assert [rig.serve("head", 3200, shared=mark) for mark in marks] == [992, 2000, 2976]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("spec", SPECS)
+def test_the_next_turn_reuses_the_generated_tokens_on_any_model(spec, is_async):
+    rig = Rig(spec, is_async)
+    rig.serve("agent", 100, output=100, lease="a", may_return=True)
+    for number in range(10):
+        rig.serve(number, 300)
+    assert rig.serve("agent", 250, continues="a", history_tokens=100) == 192
+
+
 def test_a_request_that_has_ended_is_not_kept_in_memory():
     rig, requests = Rig(), weakref.WeakSet()
     for turn in range(5):
@@ -163,6 +184,16 @@ def test_a_turn_whose_history_is_in_the_cpu_tier_goes_before_cold_ones():
     assert rig.scheduler.waiting.peek_request() is stored
     rig.drain()
     assert rig.cached[stored.request_id] == 400 and rig.cached[lost.request_id] == 0
+
+
+def test_a_turn_that_waits_for_its_turn_to_load_runs_once():
+    """With this limit vLLM 0.36 holds it in a queue of its own."""
+    rig = Rig(offload=True, max_num_inflight_kv_loads=1)
+    rig.serve("agent", 400)
+    for number in range(5):
+        rig.serve(number, 300)
+    assert rig.serve("agent", 420, continues="agent", history_tokens=400) == 400
+    assert not rig.scheduler.waiting
 
 
 def test_a_preempted_request_may_end_on_the_token_that_was_in_flight():

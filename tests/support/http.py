@@ -104,10 +104,11 @@ def as_tenant(key):
     return {"headers": {"authorization": f"Bearer {key}"}}
 
 
-def gauge(client, name):
+def gauge(client, name, **labels):
     """The sum of a series on /metrics."""
     families = text_string_to_metric_families(client.get("/metrics").text)
-    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+    samples = (sample for family in families for sample in family.samples if sample.name == name)
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def eventually(check):

@@ -21,6 +21,9 @@ def with_cpu_tier(kind, vllm_config, kv_cache_config, **options):
         kv_connector_extra_config={"cpu_bytes_to_use": 1 << 22},
     )
     kv_cache_config.kv_cache_tensors = [SimpleNamespace(size=4096 * kv_cache_config.num_blocks)]
+    # The same for vLLM 0.36.
+    kv_cache_config.pipeline_stages = [SimpleNamespace(bytes_per_block=4096, layers=["layer0"])]
+    kv_cache_config.global_kv_cache_groups = kv_cache_config.kv_cache_groups
     return kind(vllm_config=vllm_config, kv_cache_config=kv_cache_config, **options)
 
 
@@ -33,23 +36,32 @@ def transferred(jobs):
     return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
 
 
+def layers():
+    import torch
+    from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
+
+    from warmline.benchmarks.weightless import attention
+    from warmline.scheduler import versions
+
+    state = {"block_size": BLOCK, "shapes": ((1, 1),), "dtypes": (torch.float32,)}
+    if versions.HAS_CACHE_SPECS:
+        sliding = attention(BLOCK, specs.SlidingWindowSpec, sliding_window=48)
+        mamba = specs.MambaSpec(**state, mamba_cache_mode="align")
+    else:
+        sliding = SlidingWindowManager.layer_config(attention(BLOCK).spec, sliding_window=48)
+        mamba = MambaManager.layer_config(specs.MambaSpec(**state), enable_prefix_caching=True)
+    return {"full": attention(BLOCK), "sliding": sliding, "mamba": mamba}
+
+
 class Rig:
     """An asynchronous scheduler plans a step before the last one's result is in."""
 
     def __init__(self, spec="full", is_async=False, blocks=BLOCKS, step_tokens=128, offload=False, **options):
-        import torch
-        from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec
-
         from warmline.benchmarks import weightless
         from warmline.scheduler.adapter import WarmlineScheduler
 
-        kinds = {
-            "full": weightless.attention(BLOCK),
-            "sliding": weightless.attention(BLOCK, SlidingWindowSpec, sliding_window=48),
-            "mamba": MambaSpec(
-                block_size=BLOCK, shapes=((1, 1),), dtypes=(torch.float32,), mamba_cache_mode="align"
-            ),
-        }
+        kinds = layers()
         self.weightless, self.now, self.is_async = weightless, 0.0, is_async
         kind = partial(WarmlineScheduler, settings=Settings(), clock=lambda: self.now)
         kind = partial(with_cpu_tier, kind) if offload else kind
@@ -61,7 +73,7 @@ class Rig:
 
     def add(self, text, tokens, output=2, shared=1 << 20, priority=0, **hints):
         """Its first `shared` tokens are those of every request with the same `text`."""
-        hashes = [f"{text} {at}".encode() for at in range(min(tokens, shared) // BLOCK)]
+        hashes = [f"{text} {at}".encode() for at in range(min(tokens + output, shared) // BLOCK)]
         request = self.weightless.make_request(
             str(next(self.names)), tokens, output, hashes, BLOCK, Hints(**hints), priority
         )

@@ -1,0 +1,51 @@
+"""Two data-parallel ranks, of which one is started apart, as on a further node."""
+
+import subprocess
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+from support.grammars import closed
+from support.http import body, eventually, send
+
+from warmline.benchmarks.servers import COMMANDS, free_port, started
+
+pytestmark = pytest.mark.slow
+
+SHARED = "--load-format dummy --kv-cache-memory-bytes 100000000 --max-model-len 4096 --data-parallel-size 2"
+LOCAL = "--data-parallel-size-local 1 --data-parallel-address 127.0.0.1"
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_headless_rank_masks_and_killing_a_node_ends_its_engine(random_model, tmp_path):
+    flags = f"{SHARED} {LOCAL} --data-parallel-rpc-port {free_port()} --data-dir {tmp_path}"
+    command = ["env", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo", *COMMANDS["warmline"], random_model]
+    command += flags.split()
+    with (tmp_path / "far.log").open("w") as log:
+        far = subprocess.Popen(
+            [*command, "--headless", "--data-parallel-start-rank", "1"], stderr=log, stdout=log
+        )
+    try:
+        with (
+            started(command, tmp_path / "log") as (url, near),
+            httpx.Client(base_url=url, timeout=600) as client,
+        ):
+            request = body("chat", "Hi", [{"name": "ping", "parameters": closed()}], "required", tokens=200)
+            for rank in "01":
+                reply = send(client, "chat", request, headers={"x-data-parallel-rank": rank})
+                assert reply.calls[0] == ("ping", {}) and not reply.cached
+
+            others = [child for node in (near, far) for child in psutil.Process(node.pid).children(True)]
+            assert sum("EngineCore" in child.name() + "".join(child.cmdline()) for child in others) == 2
+            near.kill()
+            far.kill()
+            eventually(lambda: all(map(has_ended, others)))
+    finally:
+        far.kill()
+        far.wait()
