@@ -1,0 +1,46 @@
+"""What the newer release of vLLM changes."""
+
+import subprocess
+import sys
+
+import httpx
+import pytest
+from support.http import body, gauge, send
+from support.releases import NEWER, ROOT, on_gpu_path
+
+from warmline.benchmarks.servers import COMMANDS, free_port, running
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def ignoring_plans(small_model, tmp_path):
+    """With this flag, vLLM drops planned tokens and renders the messages that it was given."""
+    flags = "--no-enable-prompt-token-ids --num-gpu-blocks-override 65 --max-model-len 2048 --data-dir"
+    return [*on_gpu_path(NEWER), *COMMANDS["warmline"], small_model, *flags.split(), str(tmp_path)]
+
+
+def test_a_server_whose_plans_are_ignored_does_not_start(ignoring_plans):
+    command = [*ignoring_plans, "--port", str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    (line,) = (line for line in done.stderr.splitlines() if "warmline: " in line)
+    assert done.returncode == 1
+    assert "self-test of the prompt failed" in line and "Drop --no-enable-prompt-token-ids" in line
+
+
+def test_without_the_self_test_it_serves_each_whole_history_plainly(ignoring_plans, tmp_path):
+    (tmp_path / "ours.toml").write_text("server.self_test = false")
+    command = [*ignoring_plans, "--config", str(tmp_path / "ours.toml")]
+    with running(command, tmp_path / "log") as url, httpx.Client(base_url=url, timeout=600) as client:
+        reply = send(client, "chat", body("chat", "Hi", system=" word" * 300, tokens=1))
+        assert (
+            reply.prompt > 300 and {"kind": "served_plainly", "where": "planner"} in reply.report["changes"]
+        )
+        assert gauge(client, "warmline_planner_faults_total") == 1
+
+
+def test_the_schedulers_own_tests_pass():
+    """They cover sliding windows, recurrent layers and a CPU tier, which the small model lacks."""
+    command = [*on_gpu_path(NEWER), sys.executable, "-m", "pytest", "-q", "-m", "slow", "tests/scheduler"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout[-5000:]
