@@ -59,13 +59,11 @@ def servers(
         return
     own = {
         "stock": shlex.split(args.stock_flags),
-        "warmline": ["--config", str(args.config)] * bool(args.config),
+        "warmline": ["--config", str(args.config)] if args.config else [],
     }
     for name, command in COMMANDS.items():
-        yield (
-            name,
-            running([*command, *filter(None, [args.model]), *flags, *own[name]], args.out / f"{name}.log"),
-        )
+        given = [*command, *filter(None, [args.model]), *flags, *own[name]]
+        yield name, running(given, args.out / f"{name}.log")
 
 
 def show(table: Table) -> None:

@@ -13,6 +13,8 @@ _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 @dataclass(frozen=True)
 class Question:
+    """A question of the benchmark, with its tools and its right call."""
+
     text: str
     tools: list[Json]  # as in Chat
     name: str  # of the tool to call

@@ -34,6 +34,8 @@ _VALUES: list[tuple[str, str, Callable[[int], str]]] = [
 
 @dataclass(frozen=True)
 class Case:
+    """Two requests, and a test of the reply to the second."""
+
     task: str
     first: Json
     second: Json

@@ -107,6 +107,6 @@ async def _measure(
             task = bar.add_task(escape(f"{server}: {name}"), total=sum(map(len, conversations)))
             figures = report.summarise(*await replay(client, conversations, load, partial(bar.advance, task)))
             results[name] = figures
-            problem = f", {figures.errors} errors, the first: {figures.first_error}" * bool(figures.errors)
+            problem = f", {figures.errors} errors, the first: {figures.first_error}" if figures.errors else ""
             bar.console.print(f"{server}: {name}: {figures.turns} turns{problem}")
     return results

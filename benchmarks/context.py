@@ -25,6 +25,8 @@ _ANSWER_TOKENS, _ROUNDS = 160, 3
 
 @dataclass
 class Score:
+    """What one way of handling a long task cost and recalled."""
+
     prefilled: int = 0
     longest: int = 0
     seconds: float = 0
@@ -62,7 +64,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 class Agent:
-    """The steps are the same for every way. At the questions the model is free, and its calls are run."""
+    """An agent whose steps are scripted. At the questions the model is free, and its calls are run."""
 
     def __init__(self, client: httpx.AsyncClient, way: str, window: int) -> None:
         self._client, self._way, self._window, self._score = client, way, window, Score()

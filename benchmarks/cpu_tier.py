@@ -10,6 +10,8 @@ from warmline.benchmarks.traces import BLOCK
 
 
 class CpuTier(KVConnectorBase_V1):
+    """A simulated CPU tier of a fixed size."""
+
     def __init__(self, tokens: int, seconds_a_token: float, clock: Callable[[], float]) -> None:
         self._size, self._seconds_a_token, self._clock = tokens // BLOCK, seconds_a_token, clock
         self._blocks: OrderedDict[bytes, None] = OrderedDict()  # least recently used first

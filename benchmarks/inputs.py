@@ -61,11 +61,9 @@ def read_json(path: Path, shape: Any) -> Any:
 def files_in(path: Path, *suffixes: str) -> list[Path]:
     if not path.exists():
         raise ValueError(f"{path}: there is no such file or folder")
-    found = (
-        [file for file in sorted(path.iterdir()) if file.suffix.lower() in suffixes]
-        if path.is_dir()
-        else [path]
-    )
+    found = [path]
+    if path.is_dir():
+        found = [file for file in sorted(path.iterdir()) if file.suffix.lower() in suffixes]
     if not found:
         raise ValueError(f"{path}: there is no {' or '.join(suffixes)} file in it")
     return found

@@ -36,6 +36,8 @@ _RULES = (
 
 @dataclass(frozen=True)
 class Question:
+    """A question about a planted fact, with its answer."""
+
     kind: str  # "file", "one-off" or "constraint"
     text: str
     answer: str
@@ -43,6 +45,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Task:
+    """A long task with planted facts."""
+
     steps: list[list[Json]]  # the user's request; then each is a call, its result and perhaps a new rule
     files: dict[str, str]
     questions: list[Question]

@@ -27,6 +27,8 @@ from warmline.benchmarks.replay import connect, served_model
 
 @dataclass(frozen=True)
 class Arm:
+    """One set-up whose quality is measured."""
+
     name: str
     prefix: str | None = None
     model: str | None = None  # by default the server's own
@@ -34,6 +36,8 @@ class Arm:
 
 @dataclass(frozen=True)
 class Result:
+    """How an arm did on a case."""
+
     task: str
     right: bool
     prefilled: int  # 0 where it isn't measured

@@ -17,6 +17,8 @@ _EARLY = ("response.created", "response.in_progress", "ping")
 
 @dataclass(frozen=True)
 class Load:
+    """How hard to drive a server."""
+
     concurrency: int
     output_tokens: int
     pause_s: float = 0.0
@@ -24,6 +26,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Sample:
+    """The measurements of one turn."""
+
     conversation: int
     turn: int
     first_token_s: float = 0.0

@@ -15,6 +15,8 @@ from warmline.benchmarks.replay import Sample
 
 @dataclass(frozen=True)
 class Figures:
+    """The sums and percentiles of one server's samples."""
+
     turns: int
     errors: int
     first_error: str

@@ -83,10 +83,8 @@ def _parser() -> argparse.ArgumentParser:
 def _working_set(traces: Sequence[Trace], conversations: int) -> float:
     """The tokens of so many conversations at their mean size, with the shared tools counted once."""
     turns = [turn for trace in traces for turn in trace]
-    own, shared = (
-        sum(turn.prompt - turn.shared for turn in turns) / len(turns),
-        max(turn.shared for turn in turns),
-    )
+    own = sum(turn.prompt - turn.shared for turn in turns) / len(turns)
+    shared = max(turn.shared for turn in turns)
     return min(conversations, len(traces)) * own + shared
 
 

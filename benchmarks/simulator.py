@@ -24,7 +24,7 @@ _HOST_BYTES_A_SECOND = 25e9
 
 
 class LongestPrefixFirst(Scheduler):
-    """Sorts the queue whenever a request comes or goes."""
+    """A baseline scheduler, which sorts its queue by cached tokens whenever a request comes or goes."""
 
     _sorted = (0, 0)
 
@@ -42,7 +42,7 @@ class LongestPrefixFirst(Scheduler):
 
 
 class TracedWarmline(WarmlineScheduler):
-    """A trace says that a reply called a tool, but not which."""
+    """Our scheduler for traces, which say that a reply called a tool, but not which."""
 
     def _called_tool(self, request: Any, hints: Hints) -> str:
         return "tool" if request.calls else ""
@@ -52,6 +52,8 @@ SCHEDULERS = {"stock": Scheduler, "longest_prefix": LongestPrefixFirst, "warmlin
 
 
 class Simulation:
+    """One run of traces through a scheduler, on a virtual clock."""
+
     def __init__(self, traces: Sequence[Trace], setup: Setup) -> None:
         self._traces, self._setup = traces, setup
         self.now = 0.0

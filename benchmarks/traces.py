@@ -32,6 +32,8 @@ class _Trace(BaseModel):
 
 @dataclass(frozen=True)
 class TraceTurn:
+    """One request of a trace."""
+
     pause_s: float  # before it
     prompt: int
     shared: int  # tokens of tool definitions, which all traces have in common

@@ -26,6 +26,8 @@ _SENT_ON = re.compile(r"anthropic-(version|beta)|.*(session|thread|agent)-id")  
 
 @dataclass(frozen=True)
 class Step:
+    """One request of a workload."""
+
     body: Json
     path: str = "/v1/chat/completions"
     headers: dict[str, str] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmline.kernels.grammar import Literal, Node, Progress, Run
+from warmline.kernels.grammar import LexemeNode, LiteralNode, Node, Progress
 from warmline.kernels.lexeme import DEAD, MAX_STATES
 from warmline.kernels.vocabulary import Row, Suffixes, Tokens, Vocabulary
 
@@ -31,6 +31,8 @@ _END.ready = (_END,)
 
 @dataclass(eq=False, slots=True)
 class State:
+    """A state of the DFA: all readings of the text so far."""
+
     stacks: tuple[Stack, ...]
     accepting: bool
     after: "dict[int, State | None]" = field(default_factory=dict)
@@ -38,7 +40,7 @@ class State:
 
 
 class Automaton:
-    """Matches bytes. Every method only adds to caches, so grammars share their common states."""
+    """A DFA over bytes. Every method only adds to caches, so grammars share their common states."""
 
     def __init__(self) -> None:
         self._stacks: dict[tuple[Node, Any, Stack], Stack] = {}
@@ -63,9 +65,9 @@ class Automaton:
         marks, pending = np.zeros(256, np.int64), list(state.stacks)
         for stack in pending:
             special: list[int] = []
-            if isinstance(stack.node, Literal):
+            if isinstance(stack.node, LiteralNode):
                 special = [stack.node.text[stack.progress]]
-            elif isinstance(stack.node, Run):
+            elif isinstance(stack.node, LexemeNode):
                 by_target = marks * (MAX_STATES + 1) + stack.node.lexeme.edges[stack.progress.state] + 1
                 marks = np.unique(by_target, return_inverse=True)[1]
                 special = [text[0] for text in stack.progress.banned]
@@ -88,7 +90,7 @@ class Automaton:
         if stack.ready is None:
             ready, seen, pending = [], {stack}, [stack]
             for current in pending:
-                if current is _END or isinstance(current.node, Literal | Run):
+                if current is _END or isinstance(current.node, LiteralNode | LexemeNode):
                     ready.append(current)
                     continue
                 for items in current.node.expand(current.progress):
@@ -109,10 +111,10 @@ class Automaton:
     def _advance(self, stacks: Iterable[Stack], byte: int) -> Iterable[Stack]:
         for stack in stacks:
             node = stack.node
-            if isinstance(node, Literal):
+            if isinstance(node, LiteralNode):
                 if node.text[stack.progress] == byte:
                     yield from self._past_byte(stack, node)
-            elif isinstance(node, Run):
+            elif isinstance(node, LexemeNode):
                 state, least, most, banned = stack.progress
                 if (target := int(node.lexeme.edges[state, byte])) == DEAD:
                     if _may_end(stack) and bytes([byte]) not in banned:
@@ -125,7 +127,7 @@ class Automaton:
                 banned = frozenset(text[1:] for text in banned if text[0] == byte)
                 yield self._push(node, Progress(target, least, most, banned), stack.below)
 
-    def _past_byte(self, stack: Stack, literal: Literal) -> tuple[Stack, ...]:
+    def _past_byte(self, stack: Stack, literal: LiteralNode) -> tuple[Stack, ...]:
         if stack.progress + 1 < len(literal.text):
             return (self._push(literal, stack.progress + 1, stack.below),)
         return self._ready(stack.below)
@@ -133,11 +135,11 @@ class Automaton:
 
 def _may_end(stack: Stack) -> bool:
     node, progress = stack.node, stack.progress
-    return isinstance(node, Run) and bool(node.lexeme.final[progress.state]) and not progress.least
+    return isinstance(node, LexemeNode) and bool(node.lexeme.final[progress.state]) and not progress.least
 
 
 class TokenAutomaton(Automaton):
-    """Adds the table of rows. Equal rows are stored once."""
+    """An automaton that also knows each state's row of allowed tokens. Equal rows are stored once."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -168,13 +170,11 @@ class TokenAutomaton(Automaton):
         return state.row
 
     def _within_reach(self, stack: Stack) -> Stack:
-        if not isinstance(stack.node, Run):
+        if not isinstance(stack.node, LexemeNode):
             return stack
         state, least, most, banned = stack.progress
         reach = self.vocabulary.longest
-        near = Progress(
-            state, min(least, reach + 1), most if most is not None and most < reach else None, banned
-        )
+        near = Progress(state, min(least, reach + 1), None if most is None or most >= reach else most, banned)
         return self._push(stack.node, near, stack.below)
 
     def _collect(self, tokens: Suffixes, stacks: Iterable[Stack], allowed: list[Tokens]) -> None:
@@ -182,10 +182,10 @@ class TokenAutomaton(Automaton):
         by_byte: defaultdict[int, list[Stack]] = defaultdict(list)
         for stack in stacks:
             node = stack.node
-            if isinstance(node, Literal):
+            if isinstance(node, LiteralNode):
                 if (byte := node.text[stack.progress]) in tokens.first_bytes:
                     by_byte[byte] += self._past_byte(stack, node)
-            elif isinstance(node, Run):
+            elif isinstance(node, LexemeNode):
                 passage = tokens.through(node.lexeme, *stack.progress)
                 allowed.append(passage.inside)
                 if passage.beyond:

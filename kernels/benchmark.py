@@ -42,11 +42,8 @@ def _microseconds(work: Callable[[], None], repeats: int) -> float:
 def compare(size: int, vocabulary: int, repeats: int) -> tuple[float, float]:
     """Microseconds for a step of `size` sequences: vLLM's way, then ours."""
     on_gpu = torch.cuda.is_available()
-    device, draw, words = (
-        torch.device("cuda" if on_gpu else "cpu"),
-        np.random.default_rng(0),
-        -(-vocabulary // 32),
-    )
+    device = torch.device("cuda" if on_gpu else "cpu")
+    draw, words = np.random.default_rng(0), -(-vocabulary // 32)
     # As in a real grammar, a row allows nearly all tokens or nearly none.
     share = np.where(np.arange(_ROWS) % 2, 0.99, 0.001)[:, None]
     rows = np.packbits(draw.random((_ROWS, words * 32)) < share, axis=1).view(np.int32)

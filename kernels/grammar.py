@@ -1,17 +1,4 @@
-"""The nodes of a grammar, and the JSON in which one travels from the front end to the engine.
-
-"text"                                these bytes
-["seq", a, ...], ["alt", a, ...]      one after another; any one
-["repeat", a, between, least, most]   `most` may be null
-["bag", [[a, required], ...], other, between]
-                                      each member once at most, in any order; `other` (or null) freely
-["range", low, high, integer]         a decimal number; a bound is null or [decimal text, exclusive]
-["regex", pattern], ["dfa", dump], ["scan", until, avoid, anchored]      lexemes
-["characters", least, most]           the inside of a JSON string
-["key", names]                        the inside of a JSON string that is none of `names`
-["piece", text]                       `{"root": a, "rules": {name: a}}` as JSON text, built once
-["rule", name]                        a rule of the enclosing piece
-"""
+"""A grammar as nodes that an automaton can walk."""
 
 import json
 import re
@@ -21,9 +8,9 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from warmline.kernels import syntax
 from warmline.kernels.lexeme import Lexeme, from_regex, scan
-
-Grammar = str | list[Any]
+from warmline.kernels.syntax import Grammar
 
 _PLAIN = r'[^"\\\x00-\x1f]'
 _HEX = "[0-9a-fA-F]"
@@ -35,7 +22,7 @@ _MAX_DIGITS = 15  # what a double holds exactly, so that a client's parser sees 
 
 
 class Node:
-    """Either takes bytes (`Literal`, `Run`) or expands into other nodes."""
+    """A node of a grammar. It takes bytes (`LiteralNode`, `LexemeNode`), or expands into other nodes."""
 
     start: Hashable = None  # the node's own progress when it is entered
 
@@ -52,13 +39,15 @@ Item = tuple[Node, Any]
 
 
 @dataclass(eq=False)
-class Literal(Node):
+class LiteralNode(Node):
+    """Exact bytes. Its progress is how many have come."""
+
     text: bytes
     start = 0
 
 
 class Progress(NamedTuple):
-    """How far a `Run` has come."""
+    """How far a `LexemeNode` has come."""
 
     state: int = 0
     least: int = 0
@@ -67,13 +56,17 @@ class Progress(NamedTuple):
 
 
 @dataclass(eq=False)
-class Run(Node):
+class LexemeNode(Node):
+    """Any text of a lexeme."""
+
     lexeme: Lexeme
     start: Progress
 
 
 @dataclass(eq=False)
-class Choice(Node):
+class AltNode(Node):
+    """Any one of several sequences."""
+
     ways: list[tuple[Node, ...]]
 
     def expand(self, progress: None) -> Iterator[tuple[Item, ...]]:
@@ -81,7 +74,9 @@ class Choice(Node):
 
 
 @dataclass(eq=False)
-class Repeat(Node):
+class RepeatNode(Node):
+    """A node, a number of times. Its progress is that number so far."""
+
     body: Node
     between: Node
     least: int
@@ -98,8 +93,8 @@ class Repeat(Node):
 
 
 @dataclass(eq=False)
-class Bag(Node):
-    """Any order costs 2^n states in a DFA. Here only the orders that a model takes are ever built."""
+class BagNode(Node):
+    """Members in any order. That costs 2^n states in a DFA, so only the orders taken are built."""
 
     members: list[Node]
     required: int  # a bit for each member
@@ -122,12 +117,12 @@ class Bag(Node):
             yield self.other.item, (self, (seen, "after"))
 
 
-_DIGITS = {character: Literal(character.encode()) for character in "-.0123456789"}
+_DIGITS = {character: LiteralNode(character.encode()) for character in "-.0123456789"}
 _NUMBER_PREFIX = re.compile(r"(-?)(?:(0|[1-9]\d*)(?:\.(\d*))?)?")
 
 
 @dataclass(eq=False)
-class Range(Node):
+class RangeNode(Node):
     """A number within closed bounds, written without an exponent. Its progress is the text so far."""
 
     low: Fraction | None
@@ -170,8 +165,8 @@ def _grain(integer: bool) -> Fraction:
     return Fraction(1, 1 if integer else 10**_MAX_DIGITS)
 
 
-def _bound(bound: list[Any] | None, inward: int, integer: bool) -> Fraction | None:
-    """The nearest number inside a bound that `Range` can write."""
+def _bound(bound: tuple[str, bool] | None, inward: int, integer: bool) -> Fraction | None:
+    """The nearest number inside a bound that `RangeNode` can write."""
     if bound is None:
         return None
     value, grain = Fraction(bound[0]) * inward, _grain(integer)
@@ -180,57 +175,52 @@ def _bound(bound: list[Any] | None, inward: int, integer: bool) -> Fraction | No
     return -(-value // grain) * grain * inward
 
 
-def number_range(low: list[Any] | None, high: list[Any] | None, integer: bool) -> Range:
-    return Range(_bound(low, 1, integer), _bound(high, -1, integer), integer)
+def number_range(low: tuple[str, bool] | None, high: tuple[str, bool] | None, integer: bool) -> RangeNode:
+    return RangeNode(_bound(low, 1, integer), _bound(high, -1, integer), integer)
 
 
-def build(grammar: Grammar, rules: dict[str, Choice] | None = None) -> Node:
+def build(grammar: Grammar, rules: dict[str, AltNode] | None = None) -> Node:
     def sub(part: Grammar) -> Node:
         return build(part, rules)
 
-    match grammar:
+    match syntax.from_json(grammar) if isinstance(grammar, list) else grammar:
         case str(text):
-            return Literal(text.encode()) if text else Choice([()])
-        case ["seq", *parts]:
-            return Choice([tuple(map(sub, parts))])
-        case ["alt", *parts]:
-            return Choice([(sub(part),) for part in parts])
-        case ["repeat", body, between, least, most]:
-            return Repeat(sub(body), sub(between), least, most)
-        case ["bag", members, other, between]:
+            return LiteralNode(text.encode()) if text else AltNode([()])
+        case syntax.Seq(parts=parts):
+            return AltNode([tuple(map(sub, parts))])
+        case syntax.Alt(parts=parts):
+            return AltNode([(sub(part),) for part in parts])
+        case syntax.Repeat(body, between, least, most):
+            return RepeatNode(sub(body), sub(between), least, most)
+        case syntax.Bag(members, other, between):
             required = sum(1 << index for index, (_, needed) in enumerate(members) if needed)
             nodes = [sub(member) for member, _ in members]
-            return Bag(nodes, required, sub(other) if other else None, sub(between))
-        case ["range", low, high, integer]:
+            return BagNode(nodes, required, sub(other) if other else None, sub(between))
+        case syntax.Range(low, high, integer):
             return number_range(low, high, integer)
-        case ["characters", least, most]:
-            return Run(_regex(_CHARACTERS), Progress(0, least, most))
-        case ["key", names]:
+        case syntax.Characters(least, most):
+            return LexemeNode(_regex(_CHARACTERS), Progress(0, least, most))
+        case syntax.Key(names):
             # No escapes, with which a known name could be spelled in another way.
             banned = frozenset(json.dumps(name, ensure_ascii=False)[1:].encode() for name in names)
-            return Run(_regex(f"{_PLAIN}*"), Progress(banned=banned))
-        case ["regex", pattern]:
-            return Run(_regex(pattern), Progress())
-        case ["dfa", dump]:
-            return Run(_load(dump), Progress())
-        case ["scan", until, avoid, anchored]:
-            return Run(_scan(until, tuple(avoid), anchored), Progress())
-        case ["piece", text]:
+            return LexemeNode(_regex(f"{_PLAIN}*"), Progress(banned=banned))
+        case syntax.Regex(pattern):
+            return LexemeNode(_regex(pattern), Progress())
+        case syntax.Dfa(dump):
+            return LexemeNode(_load(dump), Progress())
+        case syntax.Scan(until, avoid, anchored):
+            return LexemeNode(_scan(until, tuple(avoid), anchored), Progress())
+        case syntax.Piece(text=text):
             return _piece(text)
-        case ["rule", name] if rules is not None:
+        case syntax.Rule(name) if rules is not None:
             return rules[name]
     raise ValueError(f"not a grammar: {grammar!r:.80}")
-
-
-def piece(root: Grammar, rules: dict[str, Grammar] | None = None) -> Grammar:
-    """Wrap a grammar so that an engine builds it once, and remembers the rows that it has met in it."""
-    return ["piece", json.dumps({"root": root, "rules": rules or {}}, separators=(",", ":"))]
 
 
 @lru_cache(maxsize=4096)
 def _piece(text: str) -> Node:
     spec = json.loads(text)
-    rules = {name: Choice([]) for name in spec["rules"]}
+    rules = {name: AltNode([]) for name in spec["rules"]}
     for name, rule in spec["rules"].items():
         rules[name].ways.append((build(rule, rules),))
     return build(spec["root"], rules)

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from warmline.kernels.automaton import State, TokenAutomaton
-from warmline.kernels.grammar import Grammar, build
+from warmline.kernels.grammar import build
+from warmline.kernels.syntax import Grammar
 from warmline.kernels.table import Table
 from warmline.kernels.tabulate import tabulate
 from warmline.kernels.vocabulary import Row, Vocabulary
@@ -12,6 +13,8 @@ MAX_CACHE_BYTES = 256 << 20
 
 
 class Guide:
+    """One sequence's place in a grammar, with the way there for rolling back."""
+
     def __init__(self, automaton: TokenAutomaton, start: State, stops: Collection[int]) -> None:
         self._automaton = automaton
         self._path = [start]
@@ -52,7 +55,7 @@ class Guide:
 
 
 class Guides:
-    """Makes guides that share one automaton, and begins a new one when that has grown too large."""
+    """A maker of guides that share one automaton. It begins a new one when that has grown too large."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._automaton = TokenAutomaton(vocabulary)

@@ -11,28 +11,12 @@ BLOCK = 8192
 
 def step(logits: torch.Tensor, tables: Tables, batch: Batch) -> None:
     rows, vocabulary = logits.shape
-    step_kernel[rows, triton.cdiv(vocabulary, BLOCK)](
-        *(
-            logits,
-            tables.edges,
-            tables.row_of,
-            tables.rows,
-            tables.text,
-            tables.bounds,
-            tables.starts,
-            tables.memo,
-        ),
-        *(batch.slots, batch.offsets, batch.tokens, batch.positions, batch.history, batch.prompt_lengths),
-        *(
-            logits.stride(0),
-            batch.history.stride(0),
-            tables.rows.shape[1],
-            vocabulary,
-            len(tables.bounds) - 1,
-        ),
-        MEMO=MEMO,
-        BLOCK=BLOCK,
-    )
+    dfa = tables.edges, tables.row_of, tables.rows, tables.text, tables.bounds, tables.starts, tables.memo
+    fed = batch.slots, batch.offsets, batch.tokens, batch.positions, batch.history, batch.prompt_lengths
+    strides = logits.stride(0), batch.history.stride(0)
+    sizes = tables.rows.shape[1], vocabulary, len(tables.bounds) - 1
+    grid = rows, triton.cdiv(vocabulary, BLOCK)
+    step_kernel[grid](logits, *dfa, *fed, *strides, *sizes, MEMO=MEMO, BLOCK=BLOCK)
 
 
 @triton.jit

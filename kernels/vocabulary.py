@@ -20,6 +20,8 @@ _END = 256  # follows each token in the flat buffer
 
 
 class Vocabulary:
+    """A model's tokens as bytes, in a trie."""
+
     def __init__(self, tokens: Sequence[bytes]) -> None:
         """`tokens[i]` is the text of token i. An empty one is never allowed by a grammar."""
         self.tokens = tokens

@@ -14,19 +14,19 @@ from warmline.scheduler.cache import Cache
 from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
 from warmline.scheduler.hints import ACTION, INTERRUPTED, RELEASE, Hints
-from warmline.scheduler.lineup import Lane, Ticket
 from warmline.scheduler.masks import Masks
 from warmline.scheduler.policy import Policy
-from warmline.scheduler.queue import LineupQueue
+from warmline.scheduler.queue import QueueAdapter
 from warmline.scheduler.retention import Retention
 from warmline.scheduler.settings import Settings
+from warmline.scheduler.waiting import Lane, QueueEntry
 
 _TIMED_PREFILL = 128  # tokens in a step from which its time says how fast prefill is
 _CHUNK_A_REQUEST = 32  # about the tokens that a GPU computes while it reads one long history
 
 
 class WarmlineScheduler(Scheduler):
-    """Give this class to `--scheduler-cls`: it becomes `AsyncWarmlineScheduler` where vLLM would be async."""
+    """The class for `--scheduler-cls`. It becomes `AsyncWarmlineScheduler` where vLLM would be async."""
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "WarmlineScheduler":
         is_async = cls is WarmlineScheduler and vllm_config.scheduler_config.async_scheduling
@@ -44,7 +44,7 @@ class WarmlineScheduler(Scheduler):
         self._settings, self._clock = settings or Settings.from_environment(), clock
         self._cache = Cache(self.kv_cache_manager)
         self.admission = Policy(self._cache, self.block_size, self._settings)
-        self._tickets: dict[str, Ticket] = {}
+        self._entries: dict[str, QueueEntry] = {}
         self._hints: dict[str, Hints] = {}
         self._unmarked: dict[str, list[tuple[int, float]]] = {}  # breakpoints that are not computed yet
         self._warm_running: set[str] = set()
@@ -56,7 +56,7 @@ class WarmlineScheduler(Scheduler):
         self._chunk_limit = self.scheduler_config.long_prefill_token_threshold
         self._shielding = False  # warm turns are running or waiting
 
-        self.waiting = LineupQueue(self.admission.lineup, self._tickets)
+        self.waiting = QueueAdapter(self.admission.queue, self._entries)
         retention = Retention(self.kv_cache_manager.coordinator, self._hints, self._unmarked)
         self.kv_cache_manager: Any = GatedManager(
             self.kv_cache_manager, self._may_start, self._may_retry, retention
@@ -70,11 +70,11 @@ class WarmlineScheduler(Scheduler):
             return
         hints, now = Hints.of(request), self._clock()
         priority = request.priority if self.scheduler_config.policy == "priority" else 0
-        ticket = Ticket(request, hints.tenant, request.num_tokens, priority, Lane.COLD, now)
-        self._tickets[request.request_id], self._hints[request.request_id] = ticket, hints
+        entry = QueueEntry(request, hints.tenant, request.num_tokens, priority, Lane.COLD, now)
+        self._entries[request.request_id], self._hints[request.request_id] = entry, hints
         limit = request.num_tokens - 1 if hints.continues or hints.breakpoints else 0
         cached = self._cache.prefix(request, limit)
-        self.admission.arrive(ticket, hints, cached, now)
+        self.admission.arrive(entry, hints, cached, now)
         if hints.breakpoints:
             marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in hints.breakpoints]
             self._unmarked[request.request_id] = sorted(marks)
@@ -86,15 +86,15 @@ class WarmlineScheduler(Scheduler):
                 self._masks.attach(request, hints)
         super().add_request(request)
         # The connector has only now heard of the request. Its look-up is meant to have no side effects.
-        if self.connector and hints.continues and ticket.lane != Lane.WARM:
+        if self.connector and hints.continues and entry.lane != Lane.WARM:
             aligned = cached.tokens - cached.tokens % self.block_size
             loadable, _ = self.connector.get_num_new_matched_tokens(request, aligned)
-            self.admission.offloaded(ticket, hints, aligned + (loadable or 0))
+            self.admission.offloaded(entry, hints, aligned + (loadable or 0))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._now = self.waiting.now = self._clock()
         self.admission.leases.expire(self._now)
-        self._shielding = bool(self._warm_running or self.admission.lineup.lanes[Lane.WARM])
+        self._shielding = bool(self._warm_running or self.admission.queue.lanes[Lane.WARM])
         self.scheduler_config.long_prefill_token_threshold = self._chunk()
         output = super().schedule(*args, **kwargs)
         output.warmline_began = self._now
@@ -113,18 +113,15 @@ class WarmlineScheduler(Scheduler):
     def _may_start(self, request: Any, cached_tokens: int, cached: Any) -> bool:
         if request.num_computed_tokens:  # it was admitted when its blocks began to load from the CPU tier
             return True
-        ticket, hints = self._tickets[request.request_id], self._hints[request.request_id]
+        entry, hints = self._entries[request.request_id], self._hints[request.request_id]
         # Chunked prefills side by side would compute a shared prefix twice, and stall warm turns again.
-        if (
-            ticket.lane >= Lane.MARKED
-            and self._shielding
-            and any(map(self._is_long_prefill, self._inflight_prefills))
-        ):
+        is_held = entry.lane >= Lane.MARKED and self._shielding
+        if is_held and any(map(self._is_long_prefill, self._inflight_prefills)):
             return False
         if not (self.admission.leases or hints.may_return):
             return True
         blocks = self._cache.blocks_to_start(request, cached_tokens, cached)
-        return self.admission.make_room(ticket, hints, blocks, self._is_idle(), self._now)
+        return self.admission.make_room(entry, hints, blocks, self._is_idle(), self._now)
 
     def _is_idle(self) -> bool:
         return not (self.running or self._inflight_prefills or versions.parked_loads(self))
@@ -144,19 +141,17 @@ class WarmlineScheduler(Scheduler):
         return blocks, tokens, self._next_breakpoint(request, tokens) or boundary, diverged
 
     def _next_breakpoint(self, request: Any, computed: int) -> int:
-        offsets = (
-            tokens // self.block_size * self.block_size
-            for tokens, _ in self._unmarked.get(request.request_id, ())
-        )
+        marks = self._unmarked.get(request.request_id, ())
+        offsets = (tokens // self.block_size * self.block_size for tokens, _ in marks)
         return next((offset for offset in offsets if offset > computed), 0)
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         super()._update_after_schedule(scheduler_output)
         started = [new.req_id for new in scheduler_output.scheduled_new_reqs]
         for request_id in (*started, *versions.resumed_requests(scheduler_output)):
-            ticket = self._tickets[request_id]
-            self.admission.admitted(ticket, self._hints[request_id], self._now)
-            if ticket.lane == Lane.WARM:
+            entry = self._entries[request_id]
+            self.admission.admitted(entry, self._hints[request_id], self._now)
+            if entry.lane == Lane.WARM:
                 self._warm_running.add(request_id)
         for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
             request = self.requests[request_id]
@@ -166,9 +161,8 @@ class WarmlineScheduler(Scheduler):
         now = self._clock()
         prefilled = scheduler_output.total_num_scheduled_tokens - len(scheduler_output.num_scheduled_tokens)
         if prefilled >= _TIMED_PREFILL and self.admission.has_begun:
-            self.admission.returns.prefilled(
-                prefilled, now - max(scheduler_output.warmline_began, self._last_output)
-            )
+            began = max(scheduler_output.warmline_began, self._last_output)
+            self.admission.returns.prefilled(prefilled, now - began)
         self._last_output = now
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
@@ -220,7 +214,7 @@ class WarmlineScheduler(Scheduler):
             if hints.may_return:
                 prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
                 self.admission.finished(hints, prefix, self._called_tool(request, hints), self._clock())
-        self.admission.leave(self._tickets.pop(request.request_id))
+        self.admission.leave(self._entries.pop(request.request_id))
         del self._hints[request.request_id]
         self._unmarked.pop(request.request_id, None)
         self._warm_running.discard(request.request_id)
@@ -248,7 +242,7 @@ class WarmlineScheduler(Scheduler):
 
 
 class AsyncWarmlineScheduler(WarmlineScheduler, AsyncScheduler):
-    pass
+    """The same for async scheduling."""
 
 
 def _computed(request: Any) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from warmline.scheduler.policy import Prefix
+from warmline.scheduler.policy import CachedPrefix
 
 
 class Cache:
@@ -21,13 +21,13 @@ class Cache:
     def unpin(self, blocks: Sequence[int]) -> None:
         self._pool.free_blocks(map(self._block, blocks))
 
-    def prefix(self, request: Any, limit: int) -> Prefix:
+    def prefix(self, request: Any, limit: int) -> CachedPrefix:
         """What is cached of a request's first `limit` tokens. Changes nothing."""
         if not (limit and self._manager.enable_caching):
-            return Prefix(0, [])
+            return CachedPrefix(0, [])
         groups, tokens, _ = self._manager.coordinator.find_longest_cache_hit(request.block_hashes, limit)
         if len(groups) == 1:
-            return Prefix(tokens, [block.block_id for block in groups[0] if not block.is_null])
+            return CachedPrefix(tokens, [block.block_id for block in groups[0] if not block.is_null])
         # A hit needs every group, so a lease must shrink in all of them together.
         placed = [
             ((index + 1) / len(group), block.block_id)
@@ -35,15 +35,15 @@ class Cache:
             for index, block in enumerate(group)
             if not block.is_null
         ]
-        return Prefix(tokens, [block for _, block in sorted(placed)])
+        return CachedPrefix(tokens, [block for _, block in sorted(placed)])
 
-    def own_prefix(self, request: Any, limit: int, block_tokens: int) -> Prefix:
+    def own_prefix(self, request: Any, limit: int, block_tokens: int) -> CachedPrefix:
         """The same for a running request, with no look-up where it holds every block itself."""
         first, *others = self._manager.get_blocks(request.request_id).blocks
         blocks = first[: limit // block_tokens]
         if others or not blocks or blocks[0].is_null or blocks[-1].block_hash is None:
             return self.prefix(request, limit)
-        return Prefix(len(blocks) * block_tokens, [block.block_id for block in blocks])
+        return CachedPrefix(len(blocks) * block_tokens, [block.block_id for block in blocks])
 
     def blocks_to_start(self, request: Any, cached_tokens: int, cached: Any) -> int:
         """The free blocks that a waiting request needs for its whole prompt, by vLLM's own reckoning."""

@@ -11,6 +11,8 @@ _allocate = KVCacheManager.allocate_slots
 
 
 class GatedManager(KVCacheManager):
+    """vLLM's cache manager, which asks our policy before it gives out blocks."""
+
     def __init__(
         self,
         manager: Any,

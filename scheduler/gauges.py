@@ -21,6 +21,8 @@ SERIES = {
 
 
 class Gauges:
+    """One scheduler's figures, in a file that the HTTP process reads."""
+
     def __init__(self, folder: Path) -> None:
         self._values = np.asarray(
             np.memmap(folder / f"{os.getpid()}.gauges", np.float64, "w+", shape=len(SERIES))

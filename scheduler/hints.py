@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmline.kernels.grammar import Grammar
+from warmline.kernels.syntax import Grammar
 
 ACTION = "warmline"
 # An abort carries nothing but ids, so these begin made-up ones. vLLM gives a client's ids other beginnings.
@@ -15,6 +15,8 @@ TABLE, MARKERS = "warmline_table", "warmline_markers"
 
 @dataclass(frozen=True)
 class Hints:
+    """What the scheduler knows of a request beyond its tokens."""
+
     tenant: str = ""
     conversation: str = ""
 

@@ -26,8 +26,8 @@ class Pool(Protocol):
         """In the order in which they should be evicted."""
 
 
-class Rank(IntEnum):
-    """Lower ranks are given up first. Blocks under no lease go before all of them."""
+class LeasePriority(IntEnum):
+    """The order in which leases are given up, lowest first. Blocks under no lease go before all."""
 
     DOUBTFUL = 0  # the conversation seems to have left this line
     IDLE = 1  # a turn that ended in a reply to the user
@@ -40,23 +40,27 @@ class Rank(IntEnum):
 
 @dataclass(eq=False)
 class Lease:
+    """Blocks that are kept for a request that is expected."""
+
     tenant: str
     blocks: list[int]  # in the order of their tokens
-    rank: Rank  # once it is no longer due
+    priority: LeasePriority  # once it is no longer due
     expires: float
     due_until: float | None = None
     conversation: str = ""  # if it is of one alone
 
     @property
-    def standing(self) -> Rank:
-        return self.rank if self.due_until is None else Rank.DUE
+    def standing(self) -> LeasePriority:
+        return self.priority if self.due_until is None else LeasePriority.DUE
 
 
 class Leases:
+    """All leases on one pool."""
+
     def __init__(self, pool: Pool, breakpoint_share: float) -> None:
         self._pool, self._share = pool, breakpoint_share
         self._leases: dict[Hashable, Lease] = {}
-        self._ranks: dict[Rank, dict[Hashable, Lease]] = {rank: {} for rank in Rank}  # each oldest first
+        self._by_priority: list[dict[Hashable, Lease]] = [{} for _ in LeasePriority]  # each oldest first
         self._alarms: list[tuple[float, int, Hashable]] = []  # a heap: when a lease may sink or expire
         self._numbers = count()
         self._holders: Counter[int] = Counter()
@@ -80,13 +84,12 @@ class Leases:
     def grant(self, key: Hashable, lease: Lease) -> None:
         """Replaces any lease under `key`."""
         self._pool.pin(lease.blocks)  # before the old one lets go of the blocks that they share
-        self.release(
-            key if key in self._leases or len(self._leases) < MAX_LEASES else next(iter(self._leases))
-        )
+        has_room = key in self._leases or len(self._leases) < MAX_LEASES
+        self.release(key if has_room else next(iter(self._leases)))
         if lease.blocks:
-            self._leases[key] = self._ranks[lease.standing][key] = lease
+            self._leases[key] = self._by_priority[lease.standing][key] = lease
             self._holders.update(lease.blocks)
-            if lease.rank == Rank.MARKED:
+            if lease.priority == LeasePriority.MARKED:
                 self._marked[lease.tenant].update(lease.blocks)
             self._set_alarm(key)
             if len(self._alarms) > 4 * MAX_LEASES:  # most are of leases that are gone
@@ -104,7 +107,7 @@ class Leases:
 
     def doubt(self, key: Hashable) -> None:
         if key in self._leases:
-            self._sink(key, Rank.DOUBTFUL)
+            self._sink(key, LeasePriority.DOUBTFUL)
 
     def expire(self, now: float) -> None:
         while self._alarms and self._alarms[0][0] <= now:
@@ -112,16 +115,16 @@ class Leases:
             if (lease := self._leases.get(key)) and lease.expires <= now:
                 self.release(key)
             elif lease and lease.due_until is not None and lease.due_until <= now:
-                self._sink(key, lease.rank)
+                self._sink(key, lease.priority)
 
-    def reclaim(self, wanted: int, reach: Rank, now: float) -> bool:
+    def reclaim(self, wanted: int, reach: LeasePriority, now: float) -> bool:
         """Give up leases of at most `reach`, each from its tail, until `wanted` blocks are free."""
         if self._pool.free() >= wanted:
             return True
         self.expire(now)
-        for rank, key, lease in self._weakest_first(reach):
+        for is_excess, key, lease in self._weakest_first(reach):
             while lease.blocks and (short := wanted - self._pool.free()) > 0:
-                if rank == Rank.EXCESS and (short := min(short, self._excess(lease.tenant))) <= 0:
+                if is_excess and (short := min(short, self._excess(lease.tenant))) <= 0:
                     break
                 # Blocks that others hold too free nothing, so each round takes a part of the lease at least.
                 part = min(max(short, len(lease.blocks) // 256), len(lease.blocks))
@@ -131,11 +134,13 @@ class Leases:
                 return True
         return False
 
-    def _weakest_first(self, reach: Rank) -> Iterator[tuple[Rank, Hashable, Lease]]:
-        for rank, own in self._ranks.items():
-            if rank <= reach and (leases := self._ranks[Rank.MARKED] if rank == Rank.EXCESS else own):
-                for key in list(leases):
-                    yield rank, key, leases[key]
+    def _weakest_first(self, reach: LeasePriority) -> Iterator[tuple[bool, Hashable, Lease]]:
+        """Breakpoints come twice: first for the part that is beyond their tenant's budget."""
+        for priority in range(reach + 1):
+            is_excess = priority == LeasePriority.EXCESS
+            leases = self._by_priority[LeasePriority.MARKED if is_excess else priority]
+            for key in list(leases):
+                yield is_excess, key, leases[key]
 
     def _set_alarm(self, key: Hashable) -> None:
         """A claim gets none: it would never ring, and its key would keep a whole request in memory."""
@@ -144,9 +149,9 @@ class Leases:
         if when < math.inf:
             heapq.heappush(self._alarms, (when, next(self._numbers), key))
 
-    def _sink(self, key: Hashable, rank: Rank) -> None:
-        lease = self._ranks[rank][key] = self._ranks[self._leases[key].standing].pop(key)
-        lease.rank, lease.due_until = rank, None
+    def _sink(self, key: Hashable, priority: LeasePriority) -> None:
+        lease = self._by_priority[priority][key] = self._by_priority[self._leases[key].standing].pop(key)
+        lease.priority, lease.due_until = priority, None
         self._set_alarm(key)
 
     def _excess(self, tenant: str) -> int:
@@ -158,12 +163,12 @@ class Leases:
         del lease.blocks[-part:]
         self._pool.unpin(tail)
         _subtract(self._holders, tail)
-        if lease.rank == Rank.MARKED:
+        if lease.priority == LeasePriority.MARKED:
             _subtract(self._marked[lease.tenant], tail)
             if not self._marked[lease.tenant]:
                 del self._marked[lease.tenant]
         if not lease.blocks:
-            del self._leases[key], self._ranks[lease.standing][key]
+            del self._leases[key], self._by_priority[lease.standing][key]
 
 
 def _subtract(counts: Counter[int], blocks: Sequence[int]) -> None:

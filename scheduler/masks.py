@@ -22,6 +22,8 @@ _BRIEF_S = 0.005  # a known grammar is ready within this, and then needn't sit o
 
 
 class GuideGrammar(StructuredOutputGrammar):
+    """A guide in the shape of vLLM's grammars."""
+
     def __init__(self, guide: Guide) -> None:
         self._guide = guide
 
@@ -45,6 +47,8 @@ class GuideGrammar(StructuredOutputGrammar):
 
 
 class Masks:
+    """The masks of one engine, on vLLM's path for structured output."""
+
     def __init__(self, manager: Any, vllm_config: Any, markers: list[str]) -> None:
         """`manager` is vLLM's `StructuredOutputManager`."""
         self._manager = manager

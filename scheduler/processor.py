@@ -15,7 +15,7 @@ from warmline.scheduler.hints import MARKERS, TABLE
 
 
 class MaskProcessor(LogitsProcessor):
-    """Each request brings its table, so a worker needs no setting and builds nothing."""
+    """The logits processor for `mask.on_device`. Each request brings its table, so it builds nothing."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._model, self._states = vllm_config.model_config, req_states

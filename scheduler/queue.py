@@ -1,52 +1,54 @@
-"""The lineup in the shape of vLLM's queue of waiting requests."""
+"""Our waiting queue in the shape of vLLM's queue of waiting requests."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vllm.v1.core.sched.request_queue import RequestQueue
 
-from warmline.scheduler.lineup import Lane, Lineup, Ticket
+from warmline.scheduler.waiting import Lane, QueueEntry, WaitingQueue
 
 
-class LineupQueue(RequestQueue):
-    def __init__(self, lineup: Lineup, tickets: dict[str, Ticket]) -> None:
-        self._lineup, self._tickets = lineup, tickets
+class QueueAdapter(RequestQueue):
+    """A `WaitingQueue` in the shape of vLLM's queue."""
+
+    def __init__(self, queue: WaitingQueue, entries: dict[str, QueueEntry]) -> None:
+        self._queue, self._entries = queue, entries
         self.now = 0.0  # fixed for a step, so that `pop_request` gives what `peek_request` showed
 
     def add_request(self, request: Any) -> None:
-        ticket = self._tickets[request.request_id]
+        entry = self._entries[request.request_id]
         if request.num_preemptions:
-            ticket.lane = Lane.RESUMING
-        self._lineup.add(ticket)
+            entry.lane = Lane.RESUMING
+        self._queue.add(entry)
 
     def prepend_request(self, request: Any) -> None:
-        self.add_request(request)  # a ticket keeps its place
+        self.add_request(request)  # an entry keeps its place
 
     def prepend_requests(self, requests: Iterable[Any]) -> None:
         for request in requests:
             self.add_request(request)
 
     def peek_request(self) -> Any:
-        return self._lineup.first(self.now).request
+        return self._queue.first(self.now).request
 
     def pop_request(self) -> Any:
-        ticket = self._lineup.first(self.now)
-        self._lineup.remove(ticket)
-        return ticket.request
+        entry = self._queue.first(self.now)
+        self._queue.remove(entry)
+        return entry.request
 
     def remove_request(self, request: Any) -> None:
-        if ticket := self._tickets.get(request.request_id):  # one that ended has left with its ticket
-            self._lineup.remove(ticket)
+        if entry := self._entries.get(request.request_id):  # one that ended has left with its entry
+            self._queue.remove(entry)
 
     def remove_requests(self, requests: Iterable[Any]) -> None:
         for request in requests:
             self.remove_request(request)
 
     def __bool__(self) -> bool:
-        return len(self._lineup) > 0
+        return len(self._queue) > 0
 
     def __len__(self) -> int:
-        return len(self._lineup)
+        return len(self._queue)
 
     def __iter__(self) -> Iterator[Any]:
-        return (ticket.request for ticket in list(self._lineup))
+        return (entry.request for entry in list(self._queue))

@@ -13,7 +13,7 @@ from warmline.scheduler.hints import Hints
 
 
 class Retention:
-    """Has vLLM keep all blocks of the steps that need it. The coordinator's fields are private."""
+    """A switch that has vLLM keep all blocks of the steps that need it. The coordinator is private."""
 
     def __init__(
         self, coordinator: Any, hints: Mapping[str, Hints], marks: Mapping[str, Sequence[tuple[int, float]]]

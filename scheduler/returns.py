@@ -12,7 +12,9 @@ NO_CALL = ""
 _PRIORS = {_ANY_CALL: (2.0, 5.0, 8.0, 15.0), NO_CALL: (30.0, 60.0, 90.0, 300.0)}
 
 
-class Returns:
+class ReturnEstimator:
+    """An estimate of how long a conversation's blocks are worth holding while a tool runs."""
+
     def __init__(self, horizon_s: float) -> None:
         """A turn with no successor within `horizon_s` counts as one that never got any."""
         self._horizon = horizon_s

@@ -15,6 +15,8 @@ _COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 @dataclass(frozen=True)
 class Settings:
+    """The scheduler's settings, which reach the engine's process in its environment."""
+
     max_wait_s: float = 300
     breakpoint_share: float = 0.5  # of the pool, split among the tenants that have breakpoints
     headroom: float = 0.03  # of the pool: what a cold request must leave for the warm ones to grow into

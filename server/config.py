@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from warmline.server.context.workspace.names import checked_name
-from warmline.server.turn import Mode, Prefix, Refusal
+from warmline.server.names import checked_name
+from warmline.server.turn import Mode, PrefixMode, RequestError
 
 _LOOKUPS = ("read", "view", "open", "fetch", "get", "list", "search", "grep", "glob", "find")
 _KEYWORDS = ("prefix", "mode", "on", "notes")  # the keys that take one of a few words
@@ -25,7 +25,7 @@ _TYPED = object()  # the context of a file's validation
 def _workspace_name(name: str) -> str:
     try:
         return name and checked_name(name)
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise ValueError(refusal) from None
 
 
@@ -33,6 +33,8 @@ WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]  # empty for non
 
 
 class Section(BaseModel):
+    """A table of settings. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
@@ -50,7 +52,7 @@ class Section(BaseModel):
 
 
 class Rule(Section):
-    """Narrows the tools. An entry is a name, a pattern such as `browser_*`, or `@group`."""
+    """A rule that narrows the tools. An entry is a name, a pattern such as `browser_*`, or `@group`."""
 
     allow: list[str] | None = None
     deny: list[str] = Field(default_factory=list)
@@ -58,26 +60,34 @@ class Rule(Section):
 
 
 class ToolPolicy(Rule):
+    """A rule, and perhaps a state machine: `[tools]`, or a request's `warmline.tools`."""
+
     machine: str | None = None
 
 
 class Transition(Section):
+    """An event that moves a state machine."""
+
     on: Literal["user", "reply", "call", "result", "success", "failure"]
     tools: list[str] = Field(default_factory=lambda: ["*"])
     to: str
 
 
 class MachineState(Rule):
+    """A state's rule, and the ways out of it."""
+
     next: list[Transition] = Field(default_factory=list)
 
 
 class Machine(Section):
+    """A state machine that decides the mask from a history."""
+
     start: str
     states: dict[str, MachineState]
 
 
 class ContextSettings(Section):
-    """Being there turns reduction on."""
+    """`[context]`, or a request's `warmline.context`. Its presence turns reduction on."""
 
     enabled: bool = True
     window: int | None = Field(default=None, ge=1000)
@@ -96,7 +106,7 @@ class ContextSettings(Section):
 class Options(Section):
     """The `warmline` field of a request."""
 
-    prefix: Prefix | None = None
+    prefix: PrefixMode | None = None
     tools: ToolPolicy = ToolPolicy()
     context: ContextSettings | None = None
     workspace: WorkspaceName | None = None
@@ -104,6 +114,8 @@ class Options(Section):
 
 
 class PlannerSettings(Section):
+    """The table `[planner]`."""
+
     ledger_mb: int = Field(default=512, gt=0)
     responses_mb: int = Field(default=256, gt=0)
     parents_mb: int = Field(default=256, gt=0)
@@ -112,38 +124,52 @@ class PlannerSettings(Section):
 
 
 class SchedulerSettings(Section):
+    """The table `[scheduler]`."""
+
     max_wait_s: float = Field(default=300, ge=0)
     breakpoint_share: float = Field(default=0.5, ge=0, le=1)
     prefill_chunk: int = Field(default=256, gt=0)
 
 
 class MaskSettings(Section):
+    """The table `[mask]`."""
+
     max_calls: int = Field(default=16, gt=0)
     on_device: bool = False
 
 
 class StoreSettings(Section):
+    """The table `[store]`."""
+
     quota_mb: float = Field(default=1024, gt=0, allow_inf_nan=False)
     expiry_days: float = Field(default=7, gt=0, allow_inf_nan=False)
 
 
 class WorkspaceSettings(Section):
+    """The table `[workspaces]`."""
+
     quota_mb: float = Field(default=64, gt=0, allow_inf_nan=False)
     writable: bool = True
     recite_every: int = Field(default=5, ge=0)
 
 
 class ServerSettings(Section):
+    """The table `[server]`."""
+
     max_requests: int = Field(default=2048, gt=0)
     self_test: bool = True
 
 
 class InspectorSettings(Section):
+    """The table `[inspector]`."""
+
     prompts: bool = True
     memory_mb: int = Field(default=128, gt=0)
 
 
 class BackendSettings(Section):
+    """Another server, from `[backends]`."""
+
     url: str = Field(pattern=r"^https?://[^/\s]")
     model: str
     api_key_env: str = ""
@@ -153,7 +179,7 @@ class BackendSettings(Section):
 
 
 class Routes(Section):
-    """Each value is the name of a backend."""
+    """The table `[routes]`. Each value is the name of a backend."""
 
     summaries: str = ""
     forks: str = ""
@@ -161,7 +187,9 @@ class Routes(Section):
 
 
 class Config(Section):
-    prefix: Prefix = "stable"
+    """The whole config file."""
+
+    prefix: PrefixMode = "stable"
     workspace: WorkspaceName = ""
     fork_tool: bool = False
     tools: ToolPolicy = ToolPolicy()

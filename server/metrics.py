@@ -36,6 +36,8 @@ def count(report: Report, usage: Usage) -> None:
 
 
 class SchedulerCollector(Collector):
+    """A collector of the gauges that the schedulers write."""
+
     def __init__(self, read: Callable[[], dict[str, float]]) -> None:
         self._read = read
 

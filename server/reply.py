@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from warmline.server.context.health import Health
-from warmline.server.planner.miss import Miss
-from warmline.server.turn import Change, Json, Message
+from warmline.server.changes import Change
+from warmline.server.turn import Json, Message
+
+Cause = Literal[
+    "cold", "evicted", "system_changed", "tools_changed", "messages_changed", "template", "reduced"
+]
 
 
 @dataclass(frozen=True)
 class Usage:
+    """Counts of tokens."""
+
     prompt: int = 0
     cached: int = 0  # part of `prompt`
     written: int = 0  # part of `prompt` that went into the cache
@@ -28,6 +33,38 @@ def overall(runs: Sequence[Usage]) -> Usage:
     written = min(sum(run.written for run in runs), computed)
     output, reasoning = sum(run.output for run in runs), sum(run.reasoning for run in runs)
     return Usage(prompt, prompt - computed, written, output, reasoning)
+
+
+@dataclass(frozen=True)
+class Miss:
+    """Tokens that were not served from the cache, and why."""
+
+    cause: Cause
+    where: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Composition:
+    """What a window holds, in tokens that add up to its size."""
+
+    instructions: int
+    tools: int
+    history: int  # the user's words, the replies, our notes and the template's own text
+    task_material: int  # tool results
+    free: int
+
+
+@dataclass(frozen=True)
+class Health:
+    """The figures of one turn's window."""
+
+    window: int
+    tokens: int
+    usage: float
+    composition: Composition
+    staleness: float
+    warnings: dict[str, str]  # by kind
 
 
 @dataclass(frozen=True)
@@ -49,18 +86,24 @@ class Iteration:
 
 @dataclass(frozen=True)
 class Cleared:
+    """How many things left the window, and their tokens."""
+
     count: int = 0
     tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Tally:
+    """All that has been cleared from a window."""
+
     results: Cleared = Cleared()
     thinking_turns: Cleared = Cleared()
 
 
 @dataclass(frozen=True)
 class Report:
+    """The `warmline` field of a reply."""
+
     conversation: str
     miss: Miss | None
     changes: tuple[Change, ...]
@@ -75,11 +118,13 @@ class Report:
 
 @dataclass(frozen=True)
 class Pending:
-    """There is nothing to send yet, but the request is accepted."""
+    """The event that says that a request is accepted, though there is nothing to send yet."""
 
 
 @dataclass(frozen=True)
 class Start:
+    """The event of a reply's first token."""
+
     usage: Usage
     diagnosis: Diagnosis | None = None
 
@@ -93,6 +138,8 @@ class Compacted:
 
 @dataclass(frozen=True)
 class Delta:
+    """The event of more output."""
+
     reasoning: str
     text: str
     chunk: Json  # vLLM's own, with the text in its one choice; Chat passes on its other fields
@@ -110,6 +157,8 @@ class Ending:
 
 @dataclass(frozen=True)
 class End:
+    """The last event, which has the whole reply."""
+
     endings: tuple[Ending, ...]
     usage: Usage
     chunk: Json  # vLLM's last, or its whole reply if that was not streamed

@@ -6,14 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
+from secrets import token_hex
 from typing import Any, Literal
 
 import xxhash
 
+from warmline.server.changes import Change
+
 Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Mode = Literal["auto", "required", "none"]
-Prefix = Literal["off", "exact", "stable"]
+PrefixMode = Literal["off", "exact", "stable"]
 
 _ERROR_TEXT = re.compile(
     r"\s*+(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b|[\w.]{1,80}(?:error|exception):"
@@ -22,7 +25,7 @@ _ERROR_TEXT = re.compile(
 )
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """A request that can't be served. The text names the cause and goes to the client."""
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
@@ -30,7 +33,9 @@ class Refusal(Exception):
         self.param, self.status = param, status
 
 
-class TooLong(Refusal):
+class TooLong(RequestError):
+    """A prompt that doesn't fit."""
+
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
         self.tokens, self.limit = tokens, limit
@@ -47,6 +52,8 @@ def digest(*parts: str | bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Call:
+    """A model's call to a tool."""
+
     id: str
     name: str
     arguments: Json
@@ -59,6 +66,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of any role. Its fields' names are part of the store's format."""
+
     role: Role
     parts: tuple[str, ...] = ()
     reasoning: str = ""
@@ -68,7 +77,7 @@ class Message:
     failed: bool = False  # the client marked this result as an error
     media: tuple[Json, ...] = ()  # all parts in Chat's form, if one of them is not text
     where: str = field(default="", compare=False)  # its place in the request, such as "input[3]"
-    change: str = ""  # if the server wrote or changed it, the kind of that `Change`
+    change: str = ""  # if the server wrote or changed it, a `ChangeKind`
     saved: int = 0  # tokens that the change freed
 
     @cached_property
@@ -104,6 +113,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may be offered."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -124,7 +135,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ToolChoice:
     """What the request's own fields say about calls."""
 
     mode: Mode = "auto"
@@ -135,16 +146,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Breakpoint:
+    """A place up to which the client wants the cache kept."""
+
     message: int  # the prefix through this message; -1 for the tools alone
     ttl_s: float
-
-
-@dataclass(frozen=True)
-class Change:
-    """Something that the model sees, or may do, differently from what the request said."""
-
-    kind: str
-    where: str
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,8 @@ class Clearing:
 
 @dataclass(frozen=True)
 class Summarising:
+    """When a history is summarised, and how."""
+
     trigger_tokens: int | None = None
     instructions: str = ""
     now: bool = False  # whatever the length
@@ -192,13 +199,15 @@ class Briefing:
 
 @dataclass(frozen=True)
 class Turn:
+    """One request of a conversation: its history so far, and what it asks for."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
-    choice: Choice = Choice()
+    choice: ToolChoice = ToolChoice()
     tenant: str = ""
     model: str = ""
     conversation: str = ""  # the client's name for it
-    prefix: Prefix = "stable"
+    prefix: PrefixMode = "stable"
     breakpoints: tuple[Breakpoint, ...] = ()
     prefill: bool = False  # the last message is the beginning of the reply
     prewarm: bool = False
@@ -214,6 +223,8 @@ class Turn:
     user: str = ""  # a hash of what the request says of its end user
     cited: tuple[str, ...] = ()  # the ids of earlier replies that it names, oldest first
     issued: frozenset[str] = frozenset()  # those of `ids` that this server is known to have issued
+    # Names its conversation, if the client didn't and it continues none.
+    new_id: str = field(default_factory=lambda: f"conv_{token_hex(12)}", compare=False)
 
     @property
     def session(self) -> str:
@@ -235,8 +246,8 @@ class Turn:
 
     def as_aside(self, sampling: Json) -> "Turn":
         """The same prompt, for a question of the server's own."""
-        turn = replace(self, choice=Choice("none"), breakpoints=(), compare_with=None, changes=(), aside=True)
-        return replace(turn, prefill=False, prewarm=False, stream=False, sampling=sampling)
+        turn = replace(self, choice=ToolChoice("none"), breakpoints=(), compare_with=None, changes=())
+        return replace(turn, aside=True, prefill=False, prewarm=False, stream=False, sampling=sampling)
 
 
 def leading_instructions(messages: Iterable[Message]) -> tuple[Message, ...]:

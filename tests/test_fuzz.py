@@ -11,6 +11,7 @@ from support.grammars import WRITERS, accepts, hermes, reply_grammar
 
 from warmline.benchmarks.inputs import read_recording
 from warmline.benchmarks.traces import read_traces
+from warmline.server import names
 from warmline.server.api import handover
 from warmline.server.api.chat import Chat
 from warmline.server.api.messages import Messages
@@ -18,12 +19,12 @@ from warmline.server.api.responses import Responses
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.config import Config, load_config
 from warmline.server.context import recitation, summary
-from warmline.server.context.workspace import links, meanings, names, terms
+from warmline.server.context.workspace import links, meanings, terms
 from warmline.server.masking.formats import FORMATS
 from warmline.server.masking.policy import resolve
 from warmline.server.masking.reader import CallReader
 from warmline.server.planner import notes
-from warmline.server.turn import Call, Message, Refusal, Tool
+from warmline.server.turn import Call, Message, RequestError, Tool
 
 READERS = {kind.path: kind for kind in (Chat, Messages)}
 READERS[Responses.path] = lambda body, headers: Responses(body, headers, ResponseStore(0))
@@ -51,7 +52,7 @@ SKILL += "# Door\n- [ ] See [b](../b.md), 门 and a/b.py\nfrom . import b\n"
 def test_a_request_is_planned_or_refused(path):
     planner, planned = Server().planner, 0
     for body in [REQUESTS[path], *damaged(REQUESTS[path], 300)]:
-        with suppress(Refusal):
+        with suppress(RequestError):
             exchange = READERS[path](body, {})
             planned += bool(
                 planner.plan(exchange.turn, resolve(exchange.turn, exchange.options.tools, Config()))
@@ -64,7 +65,7 @@ def test_a_schema_is_compiled_or_refused(form):
     compiled = 0
     for schema in damaged(SCHEMA, 100):
         for strict in (False, True):
-            with suppress(Refusal):
+            with suppress(RequestError):
                 grammar = reply_grammar([Tool("a", None, schema, strict)], form=form)
                 assert not accepts(grammar, hermes("b", {}))
                 accepts(grammar, WRITERS[form]("a", {"path": "2026-01-01", "line": 2, "tags": [1, 2]}))
@@ -116,7 +117,7 @@ def test_settings_are_taken_or_refused():
 def test_a_workspaces_text_is_read_or_refused():
     index = links.Index(["a/b.py", "b.md", "门.md"])
     for text in garbled(SKILL, 500):
-        with suppress(Refusal):
+        with suppress(RequestError):
             assert "\n" not in meanings.skill_line("skills/a/SKILL.md", text)
         assert set(index.referred("a/c.py", text) + index.mentioned(text[-9:], False)) <= {
             "a/b.py",
@@ -126,14 +127,14 @@ def test_a_workspaces_text_is_read_or_refused():
         assert all(0 <= start <= end for start, end in terms.passages(text))
         assert all("\n" not in item for item in recitation.unticked(text) or ())
     for path in garbled("a/b/../c.md", 500):
-        with suppress(Refusal):
+        with suppress(RequestError):
             assert not {"", ".", ".."} & set(names.checked_path(path).split("/"))
 
 
 def test_a_summary_or_a_changed_head_is_read_or_let_be():
     history = (Message("user", ("a",)), Message("assistant", calls=(Call("c", "a", {"b": 1}),)))
     for sealed in garbled(handover.seal(history), 300):
-        with suppress(Refusal):
+        with suppress(RequestError):
             assert handover.resume([], sealed, None, "input[0]")
     for answer in damaged(dict.fromkeys(summary.SECTIONS, "a"), 200):
         sections = summary.read_sections(json.dumps(answer))

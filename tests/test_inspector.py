@@ -13,13 +13,13 @@ from warmline.server.api.chat import Chat
 from warmline.server.api.recorder import Recorder
 from warmline.server.config import InspectorSettings
 from warmline.server.inspector import records, views
-from warmline.server.inspector.sight import segments, sight_of
+from warmline.server.inspector.snapshot import segments, snapshot_of
 from warmline.server.reply import End, Report, Usage
 
 
 def marks(server, served):
-    sight = sight_of(served.plan, "", None)
-    cut = segments(sight.stretches, sight.landmarks, server.planner.encoder.decode)
+    snapshot = snapshot_of(served.plan, "", None)
+    cut = segments(snapshot.spans, snapshot.landmarks, server.planner.encoder.decode)
     assert "".join(segment["text"] for segment in cut) == served.text
     return [(segment["change"]["kind"], segment["text"]) for segment in cut if segment["change"]]
 
@@ -31,7 +31,7 @@ def ending(conversation):
 def keep(kept, served, conversation):
     turn = served.plan.lineage.turn
     with kept.running(turn) as run:
-        run.sight = sight_of(served.plan, "", None)
+        run.snapshot = snapshot_of(served.plan, "", None)
         kept.add(run, turn, served.mask, ending(conversation))
     return kept.accounts[""]
 
@@ -47,7 +47,10 @@ def test_a_note_and_a_masked_tool_are_marked_and_a_plain_turn_has_no_marks(famil
 
 def test_offloaded_results_and_the_servers_tools_are_marked(tmp_path):
     agent = Reducing(tmp_path, result_tokens=100)
-    marked = marks(agent.server, agent.read(range(2), 500))
+    agent.read(range(2), 500)
+    *_, last = agent.service.records.accounts[""].turns.values()
+    cut = views.window(last, agent.planner.encoder.decode)["segments"]
+    marked = [(segment["change"]["kind"], segment["text"]) for segment in cut if segment["change"]]
     offloaded = [text for kind, text in marked if kind == "result_offloaded"]
     assert ["src/f0.py" in offloaded[0], "src/f1.py" in offloaded[1], len(offloaded)] == [True, True, 2]
     assert "server_tools_added" in dict(marked)

@@ -10,12 +10,16 @@ from warmline.server.api import common
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read, sse
 from warmline.server.planner.template import chat_call
 from warmline.server.reply import Delta, End, Ending, Event
-from warmline.server.turn import Call, Choice, Json, Message, Mode, Refusal, Role, Tool, Turn
+from warmline.server.shapes import without
+from warmline.server.turn import Call, Json, Message, Mode, RequestError, Role, Tool, ToolChoice, Turn
 
+_CONTROLS = ("documents", "add_generation_prompt")  # of the template
 _OURS = {"messages", "tools", "tool_choice", "parallel_tool_calls", "warmline", "stream", "cache_control"}
 
 
 class Part(Markable):
+    """A part of a message's content."""
+
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
@@ -27,16 +31,22 @@ class Part(Markable):
 
 
 class Invocation(Shape):
+    """The function that a call names, with its arguments."""
+
     name: str
     arguments: str | Json | None = None
 
 
 class ToolCall(Shape):
+    """A call in an assistant's message."""
+
     id: str | None = None
     function: Invocation
 
 
 class ChatMessage(Markable):
+    """A message of the request."""
+
     role: Role | Literal["function"]
     content: Annotated[list[Part], TextOrParts] = Field(default_factory=list)
     reasoning: str | None = None
@@ -47,6 +57,8 @@ class ChatMessage(Markable):
 
 
 class Function(Shape):
+    """A tool's definition."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -54,20 +66,28 @@ class Function(Shape):
 
 
 class ChatTool(Markable):
+    """An entry of `tools`, or a tool that `tool_choice` names."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class AllowedTools(Shape):
+    """The subset of tools in a `tool_choice`."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: list[ChatTool]
 
 
 class StreamOptions(Shape):
+    """The request's `stream_options`."""
+
     include_usage: bool | None = False
 
 
 class ChatRequest(common.OpenAIRequest):
+    """The body of a Chat Completions request."""
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=common.MAX_MESSAGES)
     tools: Annotated[list[ChatTool], OrEmpty] = Field(default_factory=list)
     tool_choice: Any = None
@@ -78,6 +98,8 @@ class ChatRequest(common.OpenAIRequest):
 
 
 class Chat:
+    """An `Exchange` in Chat Completions."""
+
     path = "/v1/chat/completions"
 
     def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
@@ -85,20 +107,16 @@ class Chat:
         self.id = f"chatcmpl-{headers.get('x-request-id') or body.get('request_id') or token_hex(12)}"
         self.options = request.warmline
         self._wants_usage = bool(request.stream_options and request.stream_options.include_usage)
-        marks = [mark for tool in request.tools for mark in tool.marks(-1, request.cache.ttl)]
+        ttl = request.cache.ttl
+        marks = [mark for tool in request.tools for mark in tool.marks(-1, ttl)]
         for index, message in enumerate(request.messages):
-            marks += [
-                mark for part in (*message.content, message) for mark in part.marks(index, request.cache.ttl)
-            ]
-        functions = [tool.function for tool in request.tools]
-        controls = {
-            key: body[key] for key in ("documents", "add_generation_prompt") if body.get(key) is not None
-        }
+            marks += [mark for part in (*message.content, message) for mark in part.marks(index, ttl)]
+        functions = (tool.function for tool in request.tools)
+        tools = [Tool(one.name, one.description, one.parameters, one.strict) for one in functions]
+        controls = {key: body[key] for key in _CONTROLS if body.get(key) is not None}
         self.turn = Turn(
             messages=tuple(_message(message, f"messages[{i}]") for i, message in enumerate(request.messages)),
-            tools=common.check_tools(
-                [Tool(f.name, f.description, f.parameters, f.strict) for f in functions]
-            ),
+            tools=common.check_tools(tools),
             choice=_choice(request.tool_choice, request.parallel_tool_calls is not False),
             model=request.model or "",
             **common.identity(body, headers, request.session_id, request.prompt_cache_key),
@@ -107,7 +125,7 @@ class Chat:
             prewarm=request.cache.prewarm,
             stream=bool(request.stream),
             template_options=request.template_options(request.reasoning_effort) | controls,
-            sampling=common.check_sampling({key: value for key, value in body.items() if key not in _OURS}),
+            sampling=common.check_sampling(without(body, *_OURS)),
         )
 
     def replayable(self) -> Json:
@@ -130,17 +148,15 @@ class Chat:
             if isinstance(event, Delta):
                 yield sse(event.chunk | {"id": self.id}, named=False)
             elif isinstance(event, End):
-                base = {key: value for key, value in event.chunk.items() if key != "usage"} | {"id": self.id}
-                choices = [
-                    choice for index, ending in enumerate(event.endings) for choice in _closing(index, ending)
-                ]
+                base = without(event.chunk, "usage") | {"id": self.id}
+                choices = [one for at, ending in enumerate(event.endings) for one in _closing(at, ending)]
                 chunks = [base | {"choices": [choice]} for choice in choices]
                 if self._wants_usage:
                     chunks.append(base | {"choices": [], "usage": _usage(event)})
                 chunks[-1] |= common.report(event)
                 yield "".join(sse(chunk, named=False) for chunk in chunks) + "data: [DONE]\n\n"
 
-    def stream_error(self, refusal: Refusal) -> str:
+    def stream_error(self, refusal: RequestError) -> str:
         return sse(common.openai_error(refusal), named=False) + "data: [DONE]\n\n"
 
 
@@ -149,7 +165,7 @@ def _message(message: ChatMessage, where: str) -> Message:
     has_media = any(part.as_text is None for part in message.content)
     for index, part in enumerate(message.content):
         if part.type == "text" and part.as_text is None and not part.model_extra:
-            raise Refusal(f"{where}.content[{index}].text: Field required", where)
+            raise RequestError(f"{where}.content[{index}].text: Field required", where)
     return Message(
         role="tool" if message.role == "function" else message.role,
         parts=common.instructions(texts) if message.role == "system" else tuple(texts),
@@ -165,19 +181,18 @@ def _message(message: ChatMessage, where: str) -> Message:
     )
 
 
-def _choice(value: Any, parallel: bool) -> Choice:
+def _choice(value: Any, parallel: bool) -> ToolChoice:
     match value:
         case None | "auto" | "required" | "none":
             mode: Mode = value or "auto"
-            return Choice(mode, parallel=parallel)
+            return ToolChoice(mode, parallel=parallel)
         case {"type": "allowed_tools"}:
             allowed = read(AllowedTools, value.get("allowed_tools"), "tool_choice.allowed_tools")
-            return Choice(
-                allowed.mode, tuple(tool.function.name for tool in allowed.tools), parallel=parallel
-            )
+            names = tuple(tool.function.name for tool in allowed.tools)
+            return ToolChoice(allowed.mode, names, parallel=parallel)
         case dict():
-            return Choice("required", (read(ChatTool, value, "tool_choice").function.name,), named=True)
-    raise Refusal(
+            return ToolChoice("required", (read(ChatTool, value, "tool_choice").function.name,), named=True)
+    raise RequestError(
         'tool_choice must be "auto", "required", "none", a function or allowed_tools', "tool_choice"
     )
 

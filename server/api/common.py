@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from warmline.server.config import Options, describe
 from warmline.server.planner.notes import tools_note
 from warmline.server.reply import End, Event
-from warmline.server.turn import Breakpoint, Json, Message, Refusal, Tool, TooLong, Turn, digest
+from warmline.server.turn import Breakpoint, Json, Message, RequestError, Tool, TooLong, Turn, digest
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
@@ -35,7 +35,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Exchange(Protocol):
-    """One request in one protocol. Making it raises `Refusal` if the request is malformed."""
+    """One request in one protocol. Making it raises `RequestError` if the request is malformed."""
 
     path: str
     id: str
@@ -49,7 +49,7 @@ class Exchange(Protocol):
 
     async def whole(self, events: AsyncIterator[Event]) -> Json: ...
 
-    def stream_error(self, refusal: Refusal) -> str: ...
+    def stream_error(self, refusal: RequestError) -> str: ...
 
 
 class Shape(BaseModel):
@@ -69,16 +69,20 @@ OrEmpty = BeforeValidator(lambda value: [] if value is None else value)
 
 
 class CacheControl(Shape):
+    """Anthropic's mark of a breakpoint."""
+
     type: Literal["ephemeral"] = "ephemeral"
     ttl: Literal["5m", "1h"] = "5m"
 
 
 class CacheBreakpoint(Shape):
+    """OpenAI's mark of a breakpoint."""
+
     ttl: Literal["30m", "12h"] | None = None
 
 
 class Markable(Shape):
-    """Gateways pass Anthropic's mark through OpenAI's protocols, so both are honoured everywhere."""
+    """A part of a request that may mark a breakpoint. Gateways mix the vendors' marks, so both count."""
 
     cache_control: CacheControl | None = None
     prompt_cache_breakpoint: CacheBreakpoint | None = None
@@ -90,6 +94,8 @@ class Markable(Shape):
 
 
 class Request(Markable):
+    """The fields that all three protocols have."""
+
     model: str | None = None
     stream: bool | None = False
     chat_template_kwargs: Json | None = None
@@ -98,11 +104,8 @@ class Request(Markable):
     def template_options(self, effort: str | None) -> Json:
         """As vLLM derives them."""
         derived = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return {
-            key: value
-            for key, value in (derived | (self.chat_template_kwargs or {})).items()
-            if value is not None
-        }
+        options = derived | (self.chat_template_kwargs or {})
+        return {key: value for key, value in options.items() if value is not None}
 
 
 class _Sampling(BaseModel):
@@ -112,6 +115,8 @@ class _Sampling(BaseModel):
 
 
 class CacheOptions(Shape):
+    """OpenAI's `prompt_cache_options`."""
+
     mode: Literal["implicit", "explicit"] = "implicit"
     ttl: Literal["30m", "12h"] = "30m"
     prewarm: bool = False
@@ -119,6 +124,8 @@ class CacheOptions(Shape):
 
 
 class OpenAIRequest(Request):
+    """The fields that Chat Completions and Responses share."""
+
     parallel_tool_calls: bool | None = True
     prompt_cache_key: str | None = Field(default=None, max_length=MAX_ID)
     prompt_cache_options: CacheOptions | None = None
@@ -143,7 +150,7 @@ def read(shape: type[M], value: Any, place: str = "") -> M:
         return shape.model_validate(value)
     except ValidationError as error:
         problem = describe(error, place)
-        raise Refusal(problem, problem.partition(": ")[0]) from None
+        raise RequestError(problem, problem.partition(": ")[0]) from None
 
 
 def conversation_id(headers: Mapping[str, str], cache_key: str | None = None) -> str:
@@ -152,7 +159,7 @@ def conversation_id(headers: Mapping[str, str], cache_key: str | None = None) ->
     if session := headers.get("x-claude-code-session-id"):
         given = ["/".join(filter(None, [session, headers.get("x-claude-code-agent-id")]))]
     if len(name := next(filter(None, given), "")) > MAX_ID:
-        raise Refusal(f"the conversation's id is over {MAX_ID} characters")
+        raise RequestError(f"the conversation's id is over {MAX_ID} characters")
     return name
 
 
@@ -184,6 +191,12 @@ def arguments(value: str | Json | None) -> Json:
     return parsed if isinstance(parsed, dict) else {}
 
 
+def texts_and_media(parts: Sequence[Json]) -> tuple[tuple[str, ...], tuple[Json, ...]]:
+    """A message's `parts` and `media`, from parts in Chat's form."""
+    texts = tuple(part["text"] for part in parts if part["type"] == "text")
+    return texts, tuple(parts) if len(parts) > len(texts) else ()
+
+
 def definitions(tools: Sequence[Tool], where: str) -> Message:
     """Tools that arrive in mid-history are defined in that place, so the head stays as it was."""
     return Message("system", (tools_note(tools),), where=where)
@@ -191,16 +204,16 @@ def definitions(tools: Sequence[Tool], where: str) -> Message:
 
 def check_tools(tools: Sequence[Tool]) -> tuple[Tool, ...]:
     if len(tools) > MAX_TOOLS:
-        raise Refusal(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
+        raise RequestError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
-            raise Refusal(f"two tools are named {name!r}", "tools")
+            raise RequestError(f"two tools are named {name!r}", "tools")
         if not _TOOL_NAME.fullmatch(name):
             problem = "must be 1 to 256 characters, with no quotes, brackets or control characters"
-            raise Refusal(f"the tool name {name[:80]!r} {problem}", "tools")
+            raise RequestError(f"the tool name {name[:80]!r} {problem}", "tools")
     for tool in tools:
         if len(json.dumps(tool.parameters)) > MAX_SCHEMA_BYTES:
-            raise Refusal(f"the schema of tool {tool.name!r} is over {MAX_SCHEMA_BYTES} bytes", "tools")
+            raise RequestError(f"the schema of tool {tool.name!r} is over {MAX_SCHEMA_BYTES} bytes", "tools")
     return tuple(tools)
 
 
@@ -209,7 +222,7 @@ def check_sampling(fields: Json) -> Json:
     read(_Sampling, fields)
     for key in ("response_format", "structured_outputs"):
         if len(json.dumps(fields.get(key))) > MAX_SCHEMA_BYTES:
-            raise Refusal(f"the reply's format is over {MAX_SCHEMA_BYTES} bytes", key)
+            raise RequestError(f"the reply's format is over {MAX_SCHEMA_BYTES} bytes", key)
     return fields
 
 
@@ -227,7 +240,7 @@ def sse(data: Json, named: bool = True) -> str:
     return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
-def openai_error(refusal: Refusal) -> Json:
+def openai_error(refusal: RequestError) -> Json:
     kind = "invalid_request_error" if refusal.status < 500 else "server_error"
     error = {"message": str(refusal), "type": kind, "param": refusal.param, "code": None}
     if isinstance(refusal, TooLong):

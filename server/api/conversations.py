@@ -12,13 +12,12 @@ from pydantic import Field
 from warmline.server.api.common import MAX_SCHEMA_BYTES, openai_error, read
 from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import OwnRoute, read_json, service_of, taking
-from warmline.server.backend import Caller
+from warmline.server.backends.backend import Caller
 from warmline.server.config import Section
 from warmline.server.context.definitions import MAX_FORKS
-from warmline.server.engine.http import while_connected
-from warmline.server.forks import DEFAULT_TOKENS, Result, Tasks
 from warmline.server.reply import overall
-from warmline.server.turn import Json, Refusal
+from warmline.server.serving.forks import DEFAULT_TOKENS, Result, Tasks
+from warmline.server.turn import Json, RequestError
 
 router = APIRouter(prefix="/v1/warmline/conversations", route_class=OwnRoute)
 
@@ -26,6 +25,8 @@ Words = Annotated[str, Field(pattern=r"\S")]
 
 
 class ForkRequest(Section):
+    """The body of a request to fork a conversation."""
+
     tasks: list[Words] = Field(min_length=1, max_length=MAX_FORKS)
     context: Literal["shared", "fresh"] = "shared"
     result_schema: Json | None = Field(default=None, alias="schema")
@@ -33,6 +34,8 @@ class ForkRequest(Section):
 
 
 class SteerRequest(Section):
+    """The body of a request to steer a reply."""
+
     message: Words
 
 
@@ -40,55 +43,43 @@ class SteerRequest(Section):
 async def fork(conversation: str, request: Request) -> Response:
     asked = read(ForkRequest, await read_json(request))
     _check(asked.result_schema or {})
-    tasks = Tasks(
-        asked.tasks, asked.context == "shared", asked.result_schema, asked.max_tokens or DEFAULT_TOKENS
-    )
-    return await while_connected(request, lambda: _fork(conversation, request, tasks))
+    is_shared, most = asked.context == "shared", asked.max_tokens or DEFAULT_TOKENS
+    tasks = Tasks(asked.tasks, is_shared, asked.result_schema, most)
+    return await request.app.state.while_connected(request, lambda: _fork(conversation, request, tasks))
 
 
 async def _fork(conversation: str, request: Request, tasks: Tasks) -> Response:
     service = service_of(request)
-    service.identities.check_unshared(tenant_of(request), conversation)
-    if (parent := service.parents.get(tenant_of(request), conversation)) is None:
-        raise Refusal(
-            f"no turn of a conversation {conversation[:80]!r} is known. Send one first.", status=404
-        )
-    results = await service.forks.run(parent, tasks, Caller(f"fork_{token_hex(12)}", request))
+    point = service.conversations.fork_point(tenant_of(request), conversation)
+    results = await service.forks.run(point, tasks, Caller(f"fork_{token_hex(12)}", request))
     return JSONResponse({"results": list(map(_result, results))})
 
 
 @router.post("/{conversation:path}/steer", openapi_extra=taking(SteerRequest))
 async def steer(conversation: str, request: Request) -> Response:
-    asked, tenant = read(SteerRequest, await read_json(request)), tenant_of(request)
-    service = service_of(request)
-    service.identities.check_unshared(tenant, conversation)
-    if (inbox := service.inboxes.find(tenant, conversation)) is None:
-        status = 409 if service.parents.get(tenant, conversation) else 404
-        raise Refusal(f"no reply is running for {conversation[:80]!r}", status=status)
+    asked = read(SteerRequest, await read_json(request))
+    inbox = service_of(request).conversations.inbox(tenant_of(request), conversation)
     inbox.post(asked.message)
     return JSONResponse({"reply": inbox.reply_id, "accepted": True})
 
 
 @router.delete("/{conversation:path}")
 async def forget(conversation: str, request: Request) -> Response:
-    tenant = tenant_of(request)
-    was_known = conversation and await service_of(request).forget(tenant, conversation)
-    if not (request.app.state.responses.forget(tenant, conversation) or was_known):
-        raise Refusal(f"no conversation {conversation[:80]!r} is known", status=404)
+    if not (conversation and await service_of(request).forget(tenant_of(request), conversation)):
+        raise RequestError(f"no conversation {conversation[:80]!r} is known", status=404)
     return JSONResponse({"id": conversation, "deleted": True})
 
 
 def _check(schema: Json) -> None:
-    if (
-        len(json.dumps(schema)) > MAX_SCHEMA_BYTES >> 4
-    ):  # it is checked on the event loop, and is in each prompt
-        raise Refusal(f"schema: it is over {MAX_SCHEMA_BYTES >> 4} bytes", "schema")
+    # It is checked on the event loop, and is in each prompt.
+    if len(json.dumps(schema)) > MAX_SCHEMA_BYTES >> 4:
+        raise RequestError(f"schema: it is over {MAX_SCHEMA_BYTES >> 4} bytes", "schema")
     try:
         Draft202012Validator.check_schema(schema, FormatChecker(()))
     except SchemaError as error:
-        raise Refusal(f"schema{error.json_path[1:]}: {error.message[:200]}", "schema") from None
+        raise RequestError(f"schema{error.json_path[1:]}: {error.message[:200]}", "schema") from None
     except RecursionError:
-        raise Refusal("schema: it is nested too deeply", "schema") from None
+        raise RequestError("schema: it is nested too deeply", "schema") from None
 
 
 def _result(result: Result) -> Json:
@@ -100,8 +91,5 @@ def _result(result: Result) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.written},
     }
     steps = {"iterations": [vars(run) for run in result.runs]} if len(result.runs) > 1 else {}
-    return (
-        {"output": result.output, "usage": counts}
-        | steps
-        | (openai_error(result.error) if result.error else {})
-    )
+    error = openai_error(result.error) if result.error else {}
+    return {"output": result.output, "usage": counts} | steps | error

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter
 
-from warmline.server.turn import Message, Refusal, leading_instructions
+from warmline.server.changes import ChangeKind
+from warmline.server.turn import Breakpoint, Message, RequestError, leading_instructions
 
 _FORMAT = "warmline.1:"
 _HISTORY = TypeAdapter(tuple[Message, ...])
@@ -24,9 +25,16 @@ def resume(before: Sequence[Message], sealed: str | None, text: str | None, wher
         try:
             history = list(_HISTORY.validate_json(base64.b64decode(sealed[len(_FORMAT) :], validate=True)))
         except ValueError:
-            raise Refusal(f"{where}.encrypted_content is damaged; send it back unchanged", where) from None
+            raise RequestError(
+                f"{where}.encrypted_content is damaged; send it back unchanged", where
+            ) from None
     if text and [message.text for message in history[:1]] != [text]:
-        history[:1] = [Message("user", (text,), change="history_summarised")]
+        history[:1] = [Message("user", (text,), change=ChangeKind.HISTORY_SUMMARISED)]
     if not history:
-        raise Refusal(f"{where}.encrypted_content was not made by Warmline, so it can't be read", where)
+        raise RequestError(f"{where}.encrypted_content was not made by Warmline, so it can't be read", where)
     return [*leading_instructions(before), *(replace(message, where=where) for message in history)]
+
+
+def in_head(marks: Sequence[Breakpoint], messages: Sequence[Message]) -> list[Breakpoint]:
+    """Those that outlast a summary."""
+    return [mark for mark in marks if mark.message < len(leading_instructions(messages))]

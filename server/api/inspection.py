@@ -11,7 +11,7 @@ from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import AS_TEXT, OwnRoute, service_of
 from warmline.server.inspector import views
 from warmline.server.inspector.records import Account, Served
-from warmline.server.turn import Json, Refusal
+from warmline.server.turn import Json, RequestError
 
 router = APIRouter(route_class=OwnRoute)
 
@@ -25,7 +25,7 @@ _PRIVATE = {"Cache-Control": "no-store"}
 @router.get("/inspector/{name}", include_in_schema=False)
 async def page(request: Request) -> Response:
     if (name := request.path_params.get("name", "index.html")) not in _PAGE:
-        raise Refusal(f"the inspector has no file {name[:80]!r}", status=404)
+        raise RequestError(f"the inspector has no file {name[:80]!r}", status=404)
     return Response(_PAGE[name], media_type=_TYPES[PurePath(name).suffix], headers=_POLICY | AS_TEXT)
 
 
@@ -39,7 +39,7 @@ async def overview(request: Request) -> Response:
 async def conversations(request: Request) -> Response:
     limit = request.query_params.get("limit", "1000")
     if not (limit.isdecimal() and len(limit) < 7):
-        raise Refusal("limit: it must be a whole number under a million", "limit")
+        raise RequestError("limit: it must be a whole number under a million", "limit")
     known = list(reversed(_account(request).conversations.values()))
     listed = list(map(views.listed, known[: int(limit)]))
     return JSONResponse({"conversations": listed, "total": len(known)}, headers=_PRIVATE)
@@ -48,7 +48,7 @@ async def conversations(request: Request) -> Response:
 @router.get("/v1/warmline/conversations/{name:path}")
 async def conversation(name: str, request: Request) -> Response:
     if (known := _account(request).conversations.get(name)) is None:
-        raise Refusal(f"no conversation {name[:80]!r} is known", status=404)
+        raise RequestError(f"no conversation {name[:80]!r} is known", status=404)
     detailed = views.detailed(known)
     window = None if "brief" in request.query_params else await _window(request, known.turns[-1])
     return JSONResponse(detailed | {"window": window}, headers=_PRIVATE)
@@ -64,7 +64,7 @@ async def turn(name: str, request: Request) -> Response:
 async def download(name: str, request: Request) -> Response:
     served = _turn(request, name)
     if (window := await _window(request, served)) is None:
-        raise Refusal("this turn's text was not kept", status=404)
+        raise RequestError("this turn's text was not kept", status=404)
     saved = {"Content-Disposition": f'attachment; filename="{served.id}.txt"'}
     text = "".join(segment["text"] for segment in window["segments"])
     return PlainTextResponse(text, headers=saved | AS_TEXT | _PRIVATE)
@@ -76,7 +76,9 @@ def _account(request: Request) -> Account:
 
 def _turn(request: Request, name: str) -> Served:
     if (served := _account(request).turns.get(name)) is None:
-        raise Refusal(f"no turn {name[:80]!r} is known. It may have been dropped to make room.", status=404)
+        raise RequestError(
+            f"no turn {name[:80]!r} is known. It may have been dropped to make room.", status=404
+        )
     return served
 
 

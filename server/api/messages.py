@@ -8,7 +8,7 @@ from warmline.server.api import common, handover, messages_edits
 from warmline.server.api.common import read, sse
 from warmline.server.api.messages_in import CountRequest, MessagesRequest, to_turn
 from warmline.server.reply import Compacted, Delta, Diagnosis, End, Event, Start, Usage
-from warmline.server.turn import Json, Refusal
+from warmline.server.turn import Json, RequestError
 
 _ERRORS = {
     401: "authentication_error",
@@ -21,6 +21,8 @@ _ITERATIONS = {"summary": "compaction", "message": "message"}
 
 
 class Messages:
+    """An `Exchange` in Anthropic's Messages."""
+
     path = "/v1/messages"
     shape: type[CountRequest] = MessagesRequest
 
@@ -32,15 +34,11 @@ class Messages:
         self._is_managed = request.context_management is not None
         self._blocks: list[Json] = []
         self._open: list[str] | None = None  # the pieces of the last block, while it is being written
-        self._message: Json = {
-            "id": self.id,
-            "type": "message",
-            "role": "assistant",
-            "model": self.turn.model,
-        }
+        self._message: Json = {"id": self.id, "type": "message", "role": "assistant"}
+        self._message["model"] = self.turn.model
 
     @staticmethod
-    def error(refusal: Refusal) -> Json:
+    def error(refusal: RequestError) -> Json:
         kind = _ERRORS.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
@@ -57,18 +55,14 @@ class Messages:
             if text := "".join(map(sse, self._write(event))):
                 yield text
 
-    def stream_error(self, refusal: Refusal) -> str:
+    def stream_error(self, refusal: RequestError) -> str:
         return sse(self.error(refusal))
 
     def _write(self, event: Event) -> Iterator[Json]:
         match event:
             case Start():
-                self._message |= {
-                    "content": [],
-                    "stop_reason": None,
-                    "stop_sequence": None,
-                    "usage": _usage(event.usage),
-                }
+                self._message |= {"content": [], "stop_reason": None, "stop_sequence": None}
+                self._message["usage"] = _usage(event.usage)
                 if event.diagnosis:
                     self._message["diagnostics"] = {"cache_miss_reason": _miss_reason(event.diagnosis)}
                 yield {"type": "message_start", "message": self._message}
@@ -121,9 +115,8 @@ class Messages:
         for call in ending.message.calls:
             yield self._begin({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
             self._blocks[-1]["input"] = call.arguments
-            yield self._event(
-                "delta", delta={"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
-            )
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
+            yield self._event("delta", delta=delta)
             yield self._event("stop")
         sequence = ending.stop if isinstance(ending.stop, str) and ending.reason == "stop" else None
         reason = _STOP_REASONS.get(ending.reason, "stop_sequence" if sequence else "end_turn")
@@ -131,11 +124,8 @@ class Messages:
         report = common.report(end)
         totals: Json = {"usage": _usage(end.usage)}
         if end.report and end.report.iterations:
-            totals["usage"]["iterations"] = [
-                {"type": _ITERATIONS[one.kind]} | _usage(one.usage)
-                for one in end.report.iterations
-                if one.kind in _ITERATIONS
-            ]
+            runs = (one for one in end.report.iterations if one.kind in _ITERATIONS)
+            totals["usage"]["iterations"] = [{"type": _ITERATIONS[r.kind]} | _usage(r.usage) for r in runs]
         if self._is_managed:
             totals["context_management"] = messages_edits.applied(self.turn.edits, end.tally)
         self._message = self._message | stop | {"content": self._blocks} | totals | report
@@ -144,6 +134,8 @@ class Messages:
 
 
 class Count(Messages):
+    """A request to count a prompt's tokens."""
+
     shape = CountRequest
 
     def counted(self, reduced: int, whole: int) -> Json:

@@ -6,32 +6,42 @@ from pydantic import Field
 
 from warmline.server.api.common import OrEmpty, Shape
 from warmline.server.reply import Tally
-from warmline.server.turn import Clearing, Edits, Json, Refusal, Summarising
+from warmline.server.turn import Clearing, Edits, Json, RequestError, Summarising
 
 _COMPACT_AT = 150_000  # Anthropic's default
 
 
 class Tokens(Shape):
+    """An amount of input tokens."""
+
     type: Literal["input_tokens"]
     value: int = Field(ge=0)
 
 
 class Trigger(Shape):
+    """The amount of tokens or tool uses at which an edit is made."""
+
     type: Literal["input_tokens", "tool_uses"]
     value: int = Field(ge=0)
 
 
 class Uses(Shape):
+    """An amount of tool uses."""
+
     type: Literal["tool_uses"] = "tool_uses"
     value: int = Field(ge=0)
 
 
 class ThinkingTurns(Shape):
+    """An amount of turns that keep their reasoning."""
+
     type: Literal["thinking_turns", "all"] = "thinking_turns"
     value: int = Field(default=1, ge=1)
 
 
 class ClearToolUses(Shape):
+    """The edit that clears old tool results."""
+
     type: Literal["clear_tool_uses_20250919"]
     trigger: Trigger | None = None
     keep: Uses | None = None
@@ -40,10 +50,8 @@ class ClearToolUses(Shape):
     clear_tool_inputs: bool | list[str] | None = None
 
     def clearing(self) -> Clearing:
-        trigger, inputs = (
-            {self.trigger.type: self.trigger.value} if self.trigger else {},
-            self.clear_tool_inputs,
-        )
+        trigger = {self.trigger.type: self.trigger.value} if self.trigger else {}
+        inputs = self.clear_tool_inputs
         return Clearing(
             trigger.get("input_tokens"),
             trigger.get("tool_uses"),
@@ -55,6 +63,8 @@ class ClearToolUses(Shape):
 
 
 class ClearThinking(Shape):
+    """The edit that clears old reasoning."""
+
     type: Literal["clear_thinking_20251015"]
     keep: ThinkingTurns | Literal["all"] = ThinkingTurns()
 
@@ -63,6 +73,8 @@ class ClearThinking(Shape):
 
 
 class Compact(Shape):
+    """The edit that summarises a long history."""
+
     type: Literal["compact_20260112"]
     trigger: Tokens | None = None
     instructions: str | None = None
@@ -74,12 +86,16 @@ class Compact(Shape):
 
 
 class ContextManagement(Shape):
+    """The request's list of edits."""
+
     edits: Annotated[
         list[Annotated[ClearToolUses | ClearThinking | Compact, Field(discriminator="type")]], OrEmpty
     ] = Field(default_factory=list)
 
 
 class Compaction(Shape):
+    """A demand for a summary now."""
+
     type: Literal["summarize"]
     instructions: str | None = None
 
@@ -87,11 +103,11 @@ class Compaction(Shape):
 def to_edits(management: ContextManagement | None, compaction: Compaction | None) -> Edits:
     if compaction:
         if management:
-            raise Refusal("compaction can't be combined with context_management", "compaction")
+            raise RequestError("compaction can't be combined with context_management", "compaction")
         return Edits(summarising=Summarising(None, compaction.instructions or "", now=True, pause=True))
     edits = management.edits if management else []
     if len({edit.type for edit in edits}) < len(edits):
-        raise Refusal("context_management.edits: each type may be given once", "context_management")
+        raise RequestError("context_management.edits: each type may be given once", "context_management")
     return Edits(
         next((edit.clearing() for edit in edits if isinstance(edit, ClearToolUses)), None),
         next((edit.summarising() for edit in edits if isinstance(edit, Compact)), None),

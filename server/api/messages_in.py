@@ -7,28 +7,21 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from warmline.server import turn
 from warmline.server.api import common, handover
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts
 from warmline.server.api.messages_edits import Compaction, ContextManagement, to_edits
-from warmline.server.turn import (
-    Breakpoint,
-    Call,
-    Change,
-    Choice,
-    Json,
-    Message,
-    Mode,
-    Refusal,
-    Tool,
-    Turn,
-    leading_instructions,
-)
+from warmline.server.changes import Change, ChangeKind
+from warmline.server.shapes import json_format
+from warmline.server.turn import Breakpoint, Call, Json, Message, Mode, RequestError, Tool, Turn
 
 _MODES: dict[str, Mode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _MESSAGE_ID = re.compile(r"msg_[0-9a-f]{24}")
 
 
 class AnthropicTool(Markable):
+    """An entry of `tools`."""
+
     type: str | None = None
     name: str = ""
     description: str | None = None
@@ -38,22 +31,21 @@ class AnthropicTool(Markable):
 
     def tool(self, deferred: bool = False) -> Tool:
         schema = self.input_schema or {}
-        return Tool(
-            self.name,
-            self.description,
-            schema | {"type": schema.get("type", "object")},
-            self.strict,
-            deferred,
-        )
+        schema = schema | {"type": schema.get("type", "object")}
+        return Tool(self.name, self.description, schema, self.strict, deferred)
 
 
 class ToolChange(Shape):
+    """The tool that a block adds or removes."""
+
     type: str
     name: str | None = None
     definition: AnthropicTool | None = None
 
 
 class Source(Shape):
+    """The content of an image or a document."""
+
     type: str
     media_type: str = "image/jpeg"
     data: str = ""
@@ -62,6 +54,8 @@ class Source(Shape):
 
 
 class Block(Markable):
+    """A block of content, with the fields of every type."""
+
     type: str
     text: str | None = None
     thinking: str | None = None
@@ -83,39 +77,53 @@ class Block(Markable):
 
 
 class AnthropicMessage(Shape):
+    """A message of the request."""
+
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], TextOrParts]
 
 
-class ToolChoice(Shape):
+class AnthropicToolChoice(Shape):
+    """The request's `tool_choice`."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = False
 
 
 class Thinking(Shape):
+    """The request's `thinking`."""
+
     type: str
     budget_tokens: int | None = None
 
 
 class OutputFormat(Shape):
+    """The schema that a reply must fit."""
+
     json_schema: Json = Field(alias="schema")
 
 
 class OutputConfig(Shape):
+    """The request's `output_config`."""
+
     effort: str | None = None
     format: OutputFormat | None = None
 
 
 class Diagnostics(Shape):
+    """The earlier reply that a miss is to be explained against."""
+
     previous_message_id: str | None = None
 
 
 class CountRequest(common.Request):
+    """The body of a request to count tokens."""
+
     messages: list[AnthropicMessage] = Field(min_length=1, max_length=common.MAX_MESSAGES)
     system: Annotated[list[Block], TextOrParts] = Field(default_factory=list)
     tools: Annotated[list[AnthropicTool], OrEmpty] = Field(default_factory=list)
-    tool_choice: ToolChoice | None = None
+    tool_choice: AnthropicToolChoice | None = None
     max_tokens: int = 1
     stop_sequences: list[str] | None = None
     thinking: Thinking | None = None
@@ -126,6 +134,8 @@ class CountRequest(common.Request):
 
 
 class MessagesRequest(CountRequest):
+    """The body of a Messages request."""
+
     max_tokens: int = Field(ge=0)
 
 
@@ -135,24 +145,23 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
     for index, message in enumerate(request.messages):
         history.add(message, f"messages[{index}]")
     if not history.messages:
-        raise Refusal("messages: there is no content", "messages")
+        raise RequestError("messages: there is no content", "messages")
     marks = [mark for tool in request.tools for mark in tool.marks(-1)] + history.marks
     if len(marks) > common.MAX_BREAKPOINTS:
-        raise Refusal(f"A maximum of 4 blocks with cache_control may be provided. Found {len(marks)}.")
+        raise RequestError(f"A maximum of 4 blocks with cache_control may be provided. Found {len(marks)}.")
     marks += request.marks(len(history.messages) - 1)
 
-    asked, output = request.tool_choice or ToolChoice(), request.output_config or OutputConfig()
+    asked, output = request.tool_choice or AnthropicToolChoice(), request.output_config or OutputConfig()
     names = tuple(name for name in history.tools if name not in history.removed) if history.removed else None
-    if asked.type == "tool":
+    if is_named := asked.type == "tool":
         if asked.name in history.removed:
-            raise Refusal(f"tool_choice names the tool {asked.name!r}, which was removed", "tool_choice")
+            raise RequestError(f"tool_choice names the tool {asked.name!r}, which was removed", "tool_choice")
         names = (asked.name,)
     sampling = common.passed_on(body) | {"max_tokens": request.max_tokens or 1}
     if request.stop_sequences:
         sampling["stop"] = request.stop_sequences
     if output.format:
-        schema = {"name": "output", "schema": output.format.json_schema}
-        sampling["response_format"] = {"type": "json_schema", "json_schema": schema}
+        sampling["response_format"] = json_format("output", output.format.json_schema)
     options = request.template_options(output.effort)
     if request.thinking and request.thinking.type == "disabled":
         options["enable_thinking"] = False
@@ -163,7 +172,7 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
     return Turn(
         messages=tuple(history.messages),
         tools=common.check_tools(list(history.tools.values())),
-        choice=Choice(_MODES[asked.type], names, asked.type == "tool", not asked.disable_parallel_tool_use),
+        choice=turn.ToolChoice(_MODES[asked.type], names, is_named, not asked.disable_parallel_tool_use),
         model=request.model or "",
         **common.identity(body, headers),
         cited=tuple(dict.fromkeys(filter(_MESSAGE_ID.fullmatch, signatures))),
@@ -191,9 +200,9 @@ class _History:
         own = []
         for index, tool in enumerate(declared):
             if tool.type not in (None, "custom"):  # Anthropic runs these, or its models know them by heart
-                self.changes.append(Change("hosted_tool_ignored", f"tools[{index}]"))
+                self.changes.append(Change(ChangeKind.HOSTED_TOOL_IGNORED, f"tools[{index}]"))
             elif tool.input_schema is None:
-                raise Refusal(f"tools[{index}].input_schema: Field required", "tools")
+                raise RequestError(f"tools[{index}].input_schema: Field required", "tools")
             else:
                 own.append(tool)
         self._declared = {tool.name: tool for tool in common.check_tools([tool.tool() for tool in own])}
@@ -210,29 +219,17 @@ class _History:
         for index, block in enumerate(message.content):
             place = f"{where}.content[{index}]"
             if block.type == "tool_result":
-                parts, media = self._content(block.blocks, place)
-                names = [
-                    inner.tool_name or inner.name for inner in block.blocks if inner.type == "tool_reference"
-                ]
-                loaded += [tool for name in names for tool in self._load(name, place)]
-                parts += tuple(f"Loaded the tool {name}." for name in names)
-                result = Message(
-                    "tool", parts, call_id=block.tool_use_id, failed=bool(block.is_error), media=media
-                )
-                self.messages.append(replace(result, where=place))
-                self._mark([block, *block.blocks])
+                loaded += self._add_result(block, place)
             elif block.type in ("tool_addition", "tool_removal"):
                 if message.role != "system" or where == "system":
-                    raise Refusal(f'{place}: {block.type} belongs in a message with the role "system"', place)
+                    raise RequestError(
+                        f'{place}: {block.type} belongs in a message with the role "system"', place
+                    )
                 loaded += self._change(block, place)
             elif block.type == "compaction":
-                if text := "\n".join(
-                    inner.text or "" for inner in block.blocks
-                ):  # else the summary had failed
+                if text := "\n".join(inner.text or "" for inner in block.blocks):  # else it had failed
                     self.messages = handover.resume(self.messages, block.encrypted_content, text, place)
-                    self.marks = [
-                        mark for mark in self.marks if mark.message < len(leading_instructions(self.messages))
-                    ]
+                    self.marks = handover.in_head(self.marks, self.messages)
                     own, self._summary_ends = [], len(self.messages)
             else:
                 own.append(block)
@@ -240,14 +237,22 @@ class _History:
         parts, media = self._content(own, where)
         parts = common.instructions(parts) if message.role == "system" else parts
         reasoning = "".join(block.thinking or "" for block in own)
-        calls = tuple(
-            Call(block.id, block.name, block.input or {}) for block in own if block.type == "tool_use"
-        )
+        calls = tuple(Call(one.id, one.name, one.input or {}) for one in own if one.type == "tool_use")
         if parts or media or reasoning or calls:
             self.messages.append(Message(message.role, parts, reasoning, calls, media=media, where=where))
         if loaded:
             self.messages.append(common.definitions(loaded, where))
         self._mark([block for block in message.content if block.type != "tool_result"])
+
+    def _add_result(self, block: Block, place: str) -> list[Tool]:
+        """Returns the tools that it loads."""
+        parts, media = self._content(block.blocks, place)
+        names = [inner.tool_name or inner.name for inner in block.blocks if inner.type == "tool_reference"]
+        parts += tuple(f"Loaded the tool {name}." for name in names)
+        result = Message("tool", parts, call_id=block.tool_use_id, failed=bool(block.is_error), media=media)
+        self.messages.append(replace(result, where=place))
+        self._mark([block, *block.blocks])
+        return [tool for name in names for tool in self._load(name, place)]
 
     def _mark(self, blocks: list[Block]) -> None:
         self.marks += [mark for block in blocks for mark in block.marks(len(self.messages) - 1)]
@@ -255,9 +260,9 @@ class _History:
     def _change(self, block: Block, place: str) -> list[Tool]:
         change = block.tool
         if change is None:
-            raise Refusal(f"{place}.tool: Field required", place)
+            raise RequestError(f"{place}.tool: Field required", place)
         if change.type.startswith("mcp_") or (change.definition and change.definition.input_schema is None):
-            self.changes.append(Change("hosted_tool_ignored", place))
+            self.changes.append(Change(ChangeKind.HOSTED_TOOL_IGNORED, place))
             return []
         if block.type == "tool_addition" and change.definition:
             tool = self.tools[change.definition.name] = change.definition.tool(deferred=True)
@@ -266,7 +271,7 @@ class _History:
         if block.type == "tool_addition":
             return self._load(change.name or "", place)
         if change.name not in self.tools and change.name not in self._declared:
-            raise Refusal(f"{place} names the tool {change.name!r}, which is not in tools", place)
+            raise RequestError(f"{place} names the tool {change.name!r}, which is not in tools", place)
         self.removed.add(change.name or "")
         return []
 
@@ -276,25 +281,20 @@ class _History:
         if name in self.tools:
             return []
         if name not in self._declared:
-            raise Refusal(f"{place} names the tool {name!r}, which is not in tools", place)
+            raise RequestError(f"{place} names the tool {name!r}, which is not in tools", place)
         self.tools[name] = replace(self._declared[name], deferred=True)
         return [self.tools[name]]
 
     def _content(self, blocks: list[Block], where: str) -> tuple[tuple[str, ...], tuple[Json, ...]]:
-        parts = [
-            part
-            for index, block in enumerate(blocks)
-            for part in self._parts(block, f"{where}.content[{index}]")
-        ]
-        texts = tuple(part["text"] for part in parts if part["type"] == "text")
-        return texts, tuple(parts) if len(parts) > len(texts) else ()
+        parts = (self._parts(block, f"{where}.content[{index}]") for index, block in enumerate(blocks))
+        return common.texts_and_media([part for own in parts for part in own])
 
     def _parts(self, block: Block, place: str) -> list[Json]:
         source = block.source if isinstance(block.source, Source) else Source(type="")
         match block.type, source.type:
             case "text", _:
                 if block.text is None:
-                    raise Refusal(f"{place}.text: Field required", place)
+                    raise RequestError(f"{place}.text: Field required", place)
                 return [{"type": "text", "text": block.text}] if block.text else []
             case "image", "base64" | "url":
                 url = source.url or f"data:{source.media_type};base64,{source.data}"
@@ -302,12 +302,13 @@ class _History:
             case "document", "text":
                 return [{"type": "text", "text": source.data}]
             case ("document", "content") | ("search_result", _):
-                return [
-                    part for inner in source.content or block.blocks for part in self._parts(inner, place)
-                ]
+                inner = source.content or block.blocks
+                return [part for one in inner for part in self._parts(one, place)]
             case "thinking" | "redacted_thinking" | "tool_use" | "tool_reference", _:
                 return []
         if block.type.endswith(("_tool_use", "_tool_result")):
-            self.changes.append(Change("hosted_item_ignored", place))
+            self.changes.append(Change(ChangeKind.HOSTED_ITEM_IGNORED, place))
             return []
-        raise Refusal(f"{place}: a block of type {block.type!r} with this content can't be served", place)
+        raise RequestError(
+            f"{place}: a block of type {block.type!r} with this content can't be served", place
+        )

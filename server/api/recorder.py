@@ -22,6 +22,8 @@ logger = logging.getLogger("vllm.warmline")
 
 
 class Recorder:
+    """The file of `--record`, which gets a line for each request that is served."""
+
     def __init__(self, path: Path) -> None:
         """Adds to what the file holds. Only its owner may read a new one. Raises OSError."""
         self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "a+b", buffering=0)

@@ -14,13 +14,12 @@ from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import Toolbox
 from warmline.server.planner.memory import unchain
 from warmline.server.reply import Compacted, Delta, Diagnosis, End, Event, Start, Usage
-from warmline.server.turn import Edits, Json, Refusal, Summarising
+from warmline.server.shapes import without
+from warmline.server.turn import Edits, Json, RequestError, Summarising
 
 _ECHOED = {
-    **dict.fromkeys(
-        ("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature")
-    ),
-    **dict.fromkeys(("top_p", "prompt_cache_key", "prompt_cache_retention", "user")),
+    **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning")),
+    **dict.fromkeys(("temperature", "top_p", "prompt_cache_key", "prompt_cache_retention", "user")),
     **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}, "store": True},
     **{"text": {"format": {"type": "text"}}, "truncation": "disabled"},
 }
@@ -34,6 +33,8 @@ _STREAMED = {
 
 
 class Responses:
+    """An `Exchange` in OpenAI's Responses."""
+
     path = "/v1/responses"
 
     def __init__(
@@ -56,19 +57,13 @@ class Responses:
         self._open: list[str] | None = None  # the pieces of the last item, while it is being written
         self._response: Json = {
             **{"id": self.id, "object": "response", "created_at": int(time.time()), "model": self.turn.model},
-            **{
-                "status": "in_progress",
-                "output": [],
-                "error": None,
-                "incomplete_details": None,
-                "usage": None,
-            },
+            **{"status": "in_progress", "output": []},
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
             **{key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()},
         }
 
     def replayable(self) -> Json:
-        own = {key: value for key, value in self._body.items() if key != "previous_response_id"}
-        return own | {"input": self._items}
+        return without(self._body, "previous_response_id") | {"input": self._items}
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         async for event in events:
@@ -81,11 +76,9 @@ class Responses:
             if text := "".join(map(sse, self._write(event))):
                 yield text
 
-    def stream_error(self, refusal: Refusal) -> str:
-        error = {
-            "code": "invalid_prompt" if refusal.status < 500 else "server_error",
-            "message": str(refusal),
-        }
+    def stream_error(self, refusal: RequestError) -> str:
+        code = "invalid_prompt" if refusal.status < 500 else "server_error"
+        error = {"code": code, "message": str(refusal)}
         return sse(self._event("failed", response=self._response | {"status": "failed", "error": error}))
 
     def _event(self, name: str, /, **fields: Any) -> Json:
@@ -116,16 +109,8 @@ class Responses:
         if self._open is None or self._output[-1]["type"] != kind:
             yield from self._close("completed")
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            prefix = "msg" if kind == "message" else "rs"
-            self._output.append(
-                {
-                    "id": item_id(prefix, self.id, len(self._output)),
-                    "type": kind,
-                    "status": "in_progress",
-                    "content": [],
-                    **own,
-                }
-            )
+            name = item_id("msg" if kind == "message" else "rs", self.id, len(self._output))
+            self._output.append({"id": name, "type": kind, "status": "in_progress", "content": [], **own})
             self._open = []
             yield self._item_event("output_item.added", item=self._output[-1])
             yield self._item_event("content_part.added", content_index=0, part=_part(kind, ""))
@@ -160,7 +145,7 @@ class Responses:
         if ending.reason == "compaction" and end.report:
             if not self._output:
                 causes = "; ".join(change.where for change in end.report.changes)
-                raise Refusal(f"nothing was compacted: {causes}", status=500)
+                raise RequestError(f"nothing was compacted: {causes}", status=500)
             usage = Usage(*map(sum, zip(*(astuple(one.usage) for one in end.report.iterations), strict=True)))
         status = "incomplete" if ending.reason == "length" and not self.turn.prewarm else "completed"
         yield from self._close(status)
@@ -192,19 +177,15 @@ class Compact(Responses):
     ) -> None:
         super().__init__(body | {"input": body.get("input") or [], "store": False}, headers, store, tenant)
         if not self.turn.history:
-            raise Refusal("input: there is nothing to compact", "input")
-        self.turn = replace(
-            self.turn, stream=False, edits=Edits(summarising=Summarising(now=True, pause=True))
-        )
+            raise RequestError("input: there is nothing to compact", "input")
+        edits = Edits(summarising=Summarising(now=True, pause=True))
+        self.turn = replace(self.turn, stream=False, edits=edits)
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         response = await super().whole(events)
         leading = list(takewhile(lambda item: item.get("role") in ("system", "developer"), self._items))
-        loaded = [
-            item
-            for item in self._items[len(leading) :]
-            if item.get("type") in ("additional_tools", "tool_search_output")
-        ]
+        loading = ("additional_tools", "tool_search_output")
+        loaded = [item for item in self._items[len(leading) :] if item.get("type") in loading]
         kept = [*map(_as_output, leading), *loaded]
         own = {key: response[key] for key in ("id", "created_at", "usage", "warmline")}
         return own | {"object": "response.compaction", "output": [*kept, *response["output"]]}

@@ -11,25 +11,18 @@ from pydantic import BeforeValidator, Field
 from warmline.server.api import common, handover
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read
 from warmline.server.api.responses_tools import ResponsesTool, Toolbox, flat_name
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner.notes import tools_note
-from warmline.server.turn import (
-    Breakpoint,
-    Call,
-    Change,
-    Edits,
-    Json,
-    Message,
-    Refusal,
-    Summarising,
-    Turn,
-    leading_instructions,
-)
+from warmline.server.turn import Breakpoint, Call, Edits, Json, Message, RequestError, Summarising, Turn
 
 _SEAL = "warmline:"
+_CALLS = {f"{kind}_call{end}" for kind in ("function", "custom_tool") for end in ("", "_output")}
 _ITEM_ID = re.compile(r"(?:msg|rs)_([0-9a-f]{24})[0-9a-f]{4,}")
 
 
 class Part(Markable):
+    """A part of an item's content."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -40,6 +33,8 @@ Parts = Annotated[list[Part], TextOrParts]
 
 
 class Item(Markable):
+    """An item of `input`, with the fields of every type."""
+
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = Field(default_factory=list)
@@ -56,14 +51,20 @@ class Item(Markable):
 
 
 class Reasoning(Shape):
+    """The request's `reasoning`."""
+
     effort: str | None = None
 
 
 class Text(Shape):
+    """The request's `text`, which holds the reply's format."""
+
     format: Json | None = None
 
 
 class ContextManagement(Shape):
+    """The size at which the request wants a summary."""
+
     type: Literal["compaction"]
     compact_threshold: int | None = Field(default=None, ge=0)
 
@@ -73,6 +74,8 @@ def _as_items(value: Any) -> Any:
 
 
 class ResponsesRequest(common.OpenAIRequest):
+    """The body of a Responses request."""
+
     input: Annotated[list[Json], BeforeValidator(_as_items), Field(max_length=common.MAX_MESSAGES)]
     instructions: str | None = None
     tools: Annotated[list[ResponsesTool], OrEmpty] = Field(default_factory=list)
@@ -118,21 +121,16 @@ def to_turn(
     summarising = next((Summarising(one.compact_threshold) for one in request.context_management), None)
     for index, raw in enumerate([*earlier, *request.input], -len(earlier)):
         where = f"input[{index}]" if index >= 0 else "previous_response_id"
-        kind = raw.get("type")
-        if (
-            isinstance(kind, str)
-            and kind.endswith(("_call", "_call_output", "_list_tools"))
-            and kind not in _CALLS
-        ):
-            changes.append(Change("hosted_item_ignored", where))
+        if _is_hosted(raw.get("type")):
+            changes.append(Change(ChangeKind.HOSTED_ITEM_IGNORED, where))
             continue
         item = read(Item, raw, where)
         if item.type == "compaction":
             messages = handover.resume(messages, item.encrypted_content, None, where)
-            marks = [mark for mark in marks if mark.message < len(leading_instructions(messages))]
+            marks = handover.in_head(marks, messages)
         elif item.type == "compaction_trigger":
             if index != len(request.input) - 1:
-                raise Refusal(f"{where}: a compaction_trigger must be the last item", where)
+                raise RequestError(f"{where}: a compaction_trigger must be the last item", where)
             summarising = Summarising(now=True, pause=True)
         elif message := _message(item, where, toolbox):
             if messages and _continues(messages[-1], message):
@@ -142,7 +140,7 @@ def to_turn(
         for part in (*item.content, *item.output, item):
             marks += part.marks(len(messages) - 1, request.cache.ttl)
     if not messages:
-        raise Refusal("input: there is no content", "input")
+        raise RequestError("input: there is no content", "input")
 
     sampling = common.passed_on(body) | {"max_tokens": request.max_output_tokens}
     if request.text and (form := request.text.format) and form.get("type") != "text":
@@ -178,13 +176,10 @@ def _cited(items: Sequence[Json], previous: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, [*(f"resp_{match[1]}" for match in found if match), previous])))
 
 
-_CALLS = {
-    "function_call",
-    "function_call_output",
-    "custom_tool_call",
-    "custom_tool_call_output",
-    "tool_search_call",
-}
+def _is_hosted(kind: Any) -> bool:
+    """Whether it is the type of an item that a tool of OpenAI's own leaves."""
+    is_call = isinstance(kind, str) and kind.endswith(("_call", "_call_output", "_list_tools"))
+    return is_call and kind not in _CALLS and kind != "tool_search_call"
 
 
 def _continues(last: Message, message: Message) -> bool:
@@ -196,7 +191,7 @@ def _continues(last: Message, message: Message) -> bool:
 def _message(item: Item, where: str, toolbox: Toolbox) -> Message | None:
     def need(field: str) -> Any:
         if (value := getattr(item, field)) is None:
-            raise Refusal(f"{where}.{field}: Field required", where)
+            raise RequestError(f"{where}.{field}: Field required", where)
         return value
 
     def call(name: str, arguments: Json) -> Message:
@@ -207,10 +202,7 @@ def _message(item: Item, where: str, toolbox: Toolbox) -> Message | None:
             parts, media = _content(item.content, f"{where}.content")
             return Message(need("role"), parts, media=media, where=where)
         case "reasoning":
-            text, summary = (
-                "".join(part.text or "" for part in parts) for parts in (item.content, item.summary)
-            )
-            text = text or _unseal(item.encrypted_content) or summary
+            text = _text(item.content) or _unseal(item.encrypted_content) or _text(item.summary)
             return Message("assistant", reasoning=text, where=where) if text else None
         case "function_call":
             return call(flat_name(need("name"), item.namespace), common.arguments(item.arguments))
@@ -228,7 +220,11 @@ def _message(item: Item, where: str, toolbox: Toolbox) -> Message | None:
         case "additional_tools":
             tools = toolbox.load(item.tools, where)
             return common.definitions(tools, where) if tools else None
-    raise Refusal(f"{where}: an item of type {item.type!r} can't be served", where)
+    raise RequestError(f"{where}: an item of type {item.type!r} can't be served", where)
+
+
+def _text(parts: list[Part]) -> str:
+    return "".join(part.text or "" for part in parts)
 
 
 def _content(content: list[Part], where: str) -> tuple[tuple[str, ...], tuple[Json, ...]]:
@@ -237,10 +233,9 @@ def _content(content: list[Part], where: str) -> tuple[tuple[str, ...], tuple[Js
         if part.type == "input_image" and part.image_url:
             parts.append({"type": "image_url", "image_url": {"url": part.image_url}})
         elif part.text is None and part.refusal is None:
-            raise Refusal(
+            raise RequestError(
                 f"{where}[{index}]: a part of type {part.type!r} with this content can't be served", where
             )
         elif text := part.text or part.refusal:
             parts.append({"type": "text", "text": text})
-    texts = tuple(part["text"] for part in parts if part["type"] == "text")
-    return texts, tuple(parts) if len(parts) > len(texts) else ()
+    return common.texts_and_media(parts)

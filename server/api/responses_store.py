@@ -5,19 +5,23 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from warmline.server.planner.memory import Chain, Charge, Meter, extend
-from warmline.server.turn import Json, Refusal
+from warmline.server.turn import Json, RequestError
 
 _PARSED = 3  # memory of parsed JSON for each character of its text
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A response, with the items that led to it."""
+
     response: Json
     items: Chain[Json]  # the whole conversation, shared with the response before
     charge: Charge
 
 
 class ResponseStore:
+    """The recent responses of all tenants, within a budget of memory."""
+
     def __init__(self, limit_bytes: int) -> None:
         self._limit, self._meter = limit_bytes, Meter()
         self._responses: OrderedDict[tuple[str, str], Stored] = OrderedDict()
@@ -25,20 +29,19 @@ class ResponseStore:
 
     def add(self, tenant: str, response: Json, given: list[Json], previous: Stored | None) -> None:
         items = [*given, *response["output"]]
-        self._responses[tenant, response["id"]] = Stored(
-            response,
-            extend(
-                previous.items if previous else None, items, self._meter, _PARSED * len(json.dumps(items))
-            ),
-            Charge(self._meter, _PARSED * len(json.dumps(response))),
-        )
+        before, size = previous.items if previous else None, _PARSED * len(json.dumps(items))
+        charge = Charge(self._meter, _PARSED * len(json.dumps(response)))
+        chain = extend(before, items, self._meter, size)
+        self._responses[tenant, response["id"]] = Stored(response, chain, charge)
         self._items |= {(tenant, item["id"]): item for item in response["output"]}
         while self._meter.used > self._limit and self._responses:
             self.delete(*next(iter(self._responses)))
 
     def get(self, tenant: str, response_id: str, param: str = "response_id") -> Stored:
         if (tenant, response_id) not in self._responses:
-            raise Refusal(f"Response with id {response_id!r} not found. It may have expired.", param, 404)
+            raise RequestError(
+                f"Response with id {response_id!r} not found. It may have expired.", param, 404
+            )
         self._responses.move_to_end((tenant, response_id))
         return self._responses[tenant, response_id]
 
@@ -63,5 +66,7 @@ class ResponseStore:
         if item.get("type") != "item_reference" and item.keys() != {"id"}:
             return item
         if (found := self._items.get((tenant, str(item.get("id"))))) is None:
-            raise Refusal(f"Item with id {item.get('id')!r} not found. It may have expired.", "input", 404)
+            raise RequestError(
+                f"Item with id {item.get('id')!r} not found. It may have expired.", "input", 404
+            )
         return found

@@ -9,17 +9,22 @@ from typing import Any
 from pydantic import Field
 
 from warmline.server.api.common import Markable, Shape, check_tools, read
-from warmline.server.turn import Call, Change, Choice, Json, Mode, Refusal, Tool
+from warmline.server.changes import Change, ChangeKind
+from warmline.server.turn import Call, Json, Mode, RequestError, Tool, ToolChoice
 
 _CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class InputFormat(Shape):
+    """The format of a custom tool's input."""
+
     syntax: str = ""
     definition: str = ""
 
 
 class ResponsesTool(Markable):
+    """An entry of `tools`, with the fields of every type."""
+
     type: str
     name: str = ""
     namespace: str | None = None
@@ -33,6 +38,8 @@ class ResponsesTool(Markable):
 
 
 class AllowedTools(Shape):
+    """The subset of tools in a `tool_choice`."""
+
     mode: Mode = "auto"
     tools: list[ResponsesTool]
 
@@ -49,6 +56,8 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 class Toolbox:
+    """A request's tools of every type as plain functions, and the way back from a call to an item."""
+
     def __init__(self, declared: list[ResponsesTool]) -> None:
         self.changes: list[Change] = []
         self._origins: dict[str, _Origin] = {}
@@ -84,33 +93,33 @@ class Toolbox:
                     description += (
                         f"\n\nThe input follows this {spec.format.syntax} grammar:\n{spec.format.definition}"
                     )
-                    self.changes.append(Change("custom_grammar_not_enforced", place))
+                    self.changes.append(Change(ChangeKind.CUSTOM_GRAMMAR_NOT_ENFORCED, place))
                 tool = Tool(name, description, _CUSTOM_SCHEMA)
             elif spec.type == "tool_search" and spec.execution == "client":
                 tool = Tool("tool_search", spec.description, spec.parameters)
             else:
-                self.changes.append(Change("hosted_tool_ignored", place))
+                self.changes.append(Change(ChangeKind.HOSTED_TOOL_IGNORED, place))
                 continue
             self._origins[tool.name] = _Origin(spec.type, spec.name, namespace)
             yield tool
 
-    def choice(self, value: Any, parallel: bool) -> Choice:
+    def choice(self, value: Any, parallel: bool) -> ToolChoice:
         match value:
             case None | "auto" | "required" | "none":
-                return Choice(value or "auto", parallel=parallel)
+                return ToolChoice(value or "auto", parallel=parallel)
             case {"type": "allowed_tools"}:
                 allowed = read(AllowedTools, value, "tool_choice")
                 names = [name for spec in allowed.tools for name in self._named_by(spec)]
-                return Choice(allowed.mode, tuple(names), parallel=parallel)
+                return ToolChoice(allowed.mode, tuple(names), parallel=parallel)
             case dict():
                 spec = read(ResponsesTool, value, "tool_choice")
                 if not (names := self._named_by(spec)):
-                    raise Refusal(
+                    raise RequestError(
                         f"tool_choice requires a {spec.type!r} tool, which this server can't run",
                         "tool_choice",
                     )
-                return Choice("required", tuple(names), named=len(names) == 1)
-        raise Refusal(
+                return ToolChoice("required", tuple(names), named=len(names) == 1)
+        raise RequestError(
             'tool_choice must be "auto", "required", "none", a tool or allowed_tools', "tool_choice"
         )
 

@@ -15,9 +15,8 @@ from warmline.server.api.messages import Count, Messages
 from warmline.server.api.responses import Compact, Responses
 from warmline.server.api.responses_in import ResponsesRequest
 from warmline.server.api.tenants import tenant_of
-from warmline.server.api.transport import OwnRoute, answer, as_refusal, read_json, service_of, taking
-from warmline.server.backend import Caller
-from warmline.server.engine.http import complete, while_connected, with_heartbeat
+from warmline.server.api.transport import OwnRoute, answer, as_request_error, read_json, service_of, taking
+from warmline.server.backends.backend import Caller
 from warmline.server.reply import Event
 from warmline.server.turn import Json
 
@@ -33,10 +32,8 @@ async def chat(request: Request) -> Response:
 @router.post("/v1/responses/compact", openapi_extra=taking(ResponsesRequest), operation_id="compact")
 async def responses(request: Request) -> Response:
     kind = Compact if request.url.path.endswith("/compact") else Responses
-    exchange = kind(
-        await read_json(request), request.headers, request.app.state.responses, tenant_of(request)
-    )
-    return await _generate(exchange, request)
+    body, store = await read_json(request), request.app.state.responses
+    return await _generate(kind(body, request.headers, store, tenant_of(request)), request)
 
 
 @router.post("/v1/messages", openapi_extra=taking(Messages.shape))
@@ -52,11 +49,6 @@ async def count_tokens(request: Request) -> Response:
         return JSONResponse(exchange.counted(*await service_of(request).count(turn, exchange.options)))
 
     return await _as_anthropic(request, count)
-
-
-@router.post("/v1/completions")
-async def completions(request: Request) -> Response:
-    return await complete(await read_json(request), tenant_of(request), request)
 
 
 @router.get("/v1/responses/{response_id}")
@@ -78,7 +70,7 @@ async def _as_anthropic(request: Request, handle: Callable[[Json], Awaitable[Res
 
 
 async def _generate(exchange: Exchange, request: Request) -> Response:
-    return await while_connected(request, partial(_reply, exchange, request))
+    return await request.app.state.while_connected(request, partial(_reply, exchange, request))
 
 
 async def _reply(exchange: Exchange, request: Request) -> Response:
@@ -90,7 +82,8 @@ async def _reply(exchange: Exchange, request: Request) -> Response:
     if not turn.stream:
         async with aclosing(events):
             return JSONResponse(await exchange.whole(events))
-    return StreamingResponse(with_heartbeat(_stream(exchange, events)), media_type="text/event-stream")
+    stream = request.app.state.with_heartbeat(_stream(exchange, events))
+    return StreamingResponse(stream, media_type="text/event-stream")
 
 
 async def _stream(exchange: Exchange, events: AsyncGenerator[Event, None]) -> AsyncIterator[str]:
@@ -99,4 +92,4 @@ async def _stream(exchange: Exchange, events: AsyncGenerator[Event, None]) -> As
             async for text in exchange.stream(events):
                 yield text
     except Exception as problem:
-        yield exchange.stream_error(as_refusal(problem))
+        yield exchange.stream_error(as_request_error(problem))

@@ -10,8 +10,8 @@ from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import AS_TEXT, OwnRoute, read_bytes, service_of
 from warmline.server.context.definitions import Search
 from warmline.server.context.workspace.files import Workspace
-from warmline.server.context.workspace.names import MAX_FILE_BYTES, checked_path
-from warmline.server.turn import Refusal
+from warmline.server.names import MAX_FILE_BYTES, checked_path
+from warmline.server.turn import RequestError
 
 router = APIRouter(prefix="/v1/warmline", route_class=OwnRoute)
 
@@ -22,7 +22,7 @@ _FILE = "/workspaces/{name}/files/{path:path}"
 async def stored_text(reference: str, request: Request) -> Response:
     service = service_of(request)
     if (text := await service.blocking(service.store.get, tenant_of(request), reference)) is None:
-        raise Refusal(f"nothing is stored as {reference[:80]!r}. It may have expired.", status=404)
+        raise RequestError(f"nothing is stored as {reference[:80]!r}. It may have expired.", status=404)
     return PlainTextResponse(text, headers=AS_TEXT)
 
 
@@ -79,9 +79,9 @@ def _workspace(request: Request, name: str) -> Workspace:
 
 def _existing(request: Request, name: str) -> Workspace:
     if not (workspace := _workspace(request, name)).exists:
-        raise Refusal(f"there is no workspace {name!r}", status=404)
+        raise RequestError(f"there is no workspace {name!r}", status=404)
     return workspace
 
 
-def _no_file(name: str, path: str) -> Refusal:
-    return Refusal(f"the workspace {name!r} has no file {path!r}", status=404)
+def _no_file(name: str, path: str) -> RequestError:
+    return RequestError(f"the workspace {name!r} has no file {path!r}", status=404)

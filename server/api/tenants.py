@@ -15,5 +15,5 @@ def tenant_of(request: HTTPConnection) -> str:
     if not request.app.state.tenants:
         return ""
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    keys = [bearer] * (scheme.lower() == "bearer") + [request.headers.get("x-api-key", "")]
+    keys = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     return next((tenant for tenant in map(tenant_for, keys) if tenant in request.app.state.tenants), "")

@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from warmline.server.api.common import openai_error
-from warmline.server.service import Service
-from warmline.server.turn import Json, Refusal
+from warmline.server.serving.service import Service
+from warmline.server.turn import Json, RequestError
 
 AS_TEXT = {"X-Content-Type-Options": "nosniff"}
 
@@ -27,14 +27,14 @@ def service_of(request: Request) -> Service:
     return service
 
 
-async def answer(error: Callable[[Refusal], Json], handling: Awaitable[Response]) -> Response:
+async def answer(error: Callable[[RequestError], Json], handling: Awaitable[Response]) -> Response:
     try:
         return await handling
     except Exception as problem:
-        return refused(error, as_refusal(problem))
+        return refused(error, as_request_error(problem))
 
 
-def refused(error: Callable[[Refusal], Json], refusal: Refusal) -> Response:
+def refused(error: Callable[[RequestError], Json], refusal: RequestError) -> Response:
     retry = {"Retry-After": "1"} if refusal.status in (429, 503) else None
     return JSONResponse(error(refusal), refusal.status, retry)
 
@@ -44,21 +44,21 @@ async def read_bytes(request: Request, limit: int, title: str) -> bytes:
     async for chunk in request.stream():
         data += chunk
         if len(data) > limit:
-            raise Refusal(f"{title} is larger than {limit >> 20} MB", status=413)
+            raise RequestError(f"{title} is larger than {limit >> 20} MB", status=413)
     return bytes(data)
 
 
 async def read_json(request: Request) -> Json:
     # A web page can send other types to a local server without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise Refusal("the Content-Type must be application/json")
+        raise RequestError("the Content-Type must be application/json")
     data = await request.body()
     try:
         body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)  # refuses nesting past 200
     except ValueError as error:
-        raise Refusal(f"the body is not valid JSON: {error}") from None
+        raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
-        raise Refusal("the body must be a JSON object")
+        raise RequestError("the body must be a JSON object")
     return body
 
 
@@ -79,20 +79,20 @@ def taking(shape: type[BaseModel]) -> Json:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
 
 
-def as_refusal(problem: Exception) -> Refusal:
+def as_request_error(problem: Exception) -> RequestError:
     match problem:
-        case Refusal():
+        case RequestError():
             return problem
         case HTTPException():
-            return Refusal(problem.detail, status=problem.status_code)
+            return RequestError(problem.detail, status=problem.status_code)
         case ClientDisconnect():
-            return Refusal("the client left before it had sent the request")
+            return RequestError("the client left before it had sent the request")
     logger.error("A request failed", exc_info=problem)
-    return Refusal("the server failed to serve the request; its log has the cause", status=500)
+    return RequestError("the server failed to serve the request; its log has the cause", status=500)
 
 
 class OwnRoute(APIRoute):
-    """One of Warmline's own, whose errors have OpenAI's shape."""
+    """A route of Warmline's own, whose errors have OpenAI's shape."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 import httpx
 
-from warmline.server.context.workspace.names import checked_name
-from warmline.server.turn import Json, Refusal
+from warmline.server.names import checked_name
+from warmline.server.turn import Json, RequestError
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 class Client:
-    """Its methods raise `Refusal` with the server's words."""
+    """A client of a running server. Its methods raise `RequestError` with the server's words."""
 
     def __init__(self, http: httpx.Client, name: str) -> None:
         self._http, self.name = http, checked_name(name)
@@ -50,10 +50,10 @@ class Client:
         if response.is_success:
             return response
         try:
-            raise Refusal(response.json()["error"]["message"], status=response.status_code)
+            raise RequestError(response.json()["error"]["message"], status=response.status_code)
         except (ValueError, LookupError, TypeError):
             hint = ". Give a valid --api-key." if response.status_code == 401 else f": {response.text[:200]}"
-            raise Refusal(f"the server answered {response.status_code}{hint}", status=500) from None
+            raise RequestError(f"the server answered {response.status_code}{hint}", status=500) from None
 
 
 @contextmanager
@@ -66,5 +66,5 @@ def connected(args: argparse.Namespace) -> Iterator[Client]:
             yield Client(http, args.name)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise SystemExit(f"warmline: {args.url}: {error}") from None
-    except (Refusal, OSError) as error:
+    except (RequestError, OSError) as error:
         raise SystemExit(f"warmline: {error}") from None

@@ -42,10 +42,8 @@ def run(argv: Sequence[str]) -> None:
         raise SystemExit(f"warmline: {error}") from None
 
     read = [(file, request) for file, request in read if not request.path.endswith("count_tokens")]
-    requests, places = (
-        [request for _, request in read],
-        [f"{file.name}:{request.line}" for file, request in read],
-    )
+    requests = [request for _, request in read]
+    places = [f"{file.name}:{request.line}" for file, request in read]
     stock, ours = (
         list(rehearse(requests, template, config, way, args.block_size)) for way in ("off", args.prefix)
     )

@@ -10,19 +10,23 @@ from warmline.server.api.common import Exchange
 from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
 from warmline.server.api.responses_store import ResponseStore
+from warmline.server.changes import Change
 from warmline.server.config import Config
 from warmline.server.masking.formats import find_format
 from warmline.server.masking.policy import resolve
-from warmline.server.planner.miss import Difference, Miss
+from warmline.server.planner.miss import Difference
 from warmline.server.planner.planner import Limits, Outcome, Planner
 from warmline.server.planner.template import Template
-from warmline.server.turn import Change, Message, Prefix, Refusal, Turn, digest
+from warmline.server.reply import Miss
+from warmline.server.turn import Message, PrefixMode, RequestError, Turn, digest
 
 _CONTEXT = 1 << 22
 
 
 @dataclass(frozen=True)
 class Rehearsed:
+    """What one recorded request would cost. Counts are in tokens."""
+
     prompt: int = 0
     cached: int = 0
     history: int = 0  # tokens in the prompt of the conversation's turn before, up to this one's length
@@ -33,6 +37,8 @@ class Rehearsed:
 
 
 class EndlessCache:
+    """A prefix cache that never evicts."""
+
     def __init__(self, block: int) -> None:
         self._block = block
         self._blocks: set[bytes] = set()
@@ -48,23 +54,23 @@ class EndlessCache:
 
 
 def rehearse(
-    requests: Sequence[Recorded], template: Template, config: Config, prefix: Prefix | None, block: int
+    requests: Sequence[Recorded], template: Template, config: Config, prefix: PrefixMode | None, block: int
 ) -> Iterator[Rehearsed]:
     """With `prefix`, all requests are planned in that way, whatever they ask for."""
     now = start = datetime(2026, 1, 1, 12)  # fixed, so that a template's own date is the same in every run
     can_mask = find_format(template.source) is not None
     planner = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
     cache, exchanges = EndlessCache(block), [_read(request) for request in requests]
-    replies = _replies([Turn(()) if isinstance(item, Refusal) else item.turn for item in exchanges])
+    replies = _replies([Turn(()) if isinstance(item, RequestError) else item.turn for item in exchanges])
     for request, exchange, reply in zip(requests, exchanges, replies, strict=True):
         now = now if request.t is None else start + timedelta(seconds=request.t - (requests[0].t or 0))
         try:
-            if isinstance(exchange, Refusal):
+            if isinstance(exchange, RequestError):
                 raise exchange
             way = prefix or exchange.options.prefix or config.prefix
             turn = replace(exchange.turn, prefix=way, tenant=request.tenant)
             plan = planner.plan(turn, resolve(turn, exchange.options.tools, config))
-        except Refusal as refusal:
+        except RequestError as refusal:
             yield Rehearsed(refused=str(refusal))
             continue
         cached = cache.serve(turn.tenant, plan.tokens)
@@ -74,14 +80,14 @@ def rehearse(
         planner.record(plan, Outcome(exchange.id, reply, (), False, cached))
 
 
-def _read(request: Recorded) -> Exchange | Refusal:
+def _read(request: Recorded) -> Exchange | RequestError:
     try:
         if request.path == "/v1/responses":
             if request.body.get("previous_response_id"):
-                raise Refusal("previous_response_id stands for a reply that a recording doesn't hold")
+                raise RequestError("previous_response_id stands for a reply that a recording doesn't hold")
             return Responses(request.body, request.headers, ResponseStore(0))
         return (Messages if request.path == "/v1/messages" else Chat)(request.body, request.headers)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return refusal
 
 

@@ -10,27 +10,21 @@ from typing import Any
 
 from warmline.server.commands.client import Client, add_options, connected
 from warmline.server.context.workspace.meanings import DESIGN, REQUIREMENTS, TASKS
-from warmline.server.context.workspace.names import key_of
-from warmline.server.turn import Json, Refusal
+from warmline.server.names import key_of
+from warmline.server.shapes import closed_object
+from warmline.server.turn import Json, RequestError
 
 _PHRASE: Json = {"type": "string", "minLength": 3, "maxLength": 240}
 
 
 @dataclass(frozen=True)
 class Step:
+    """One file of a spec, and how to ask the model for it."""
+
     path: str
     request: str
     item: Json | None = None  # the file is a list of these, held by grammar; else it is prose
     line: Callable[[int, Any], str] = lambda number, item: ""
-
-
-def _closed(**properties: Json) -> Json:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties],
-        "additionalProperties": False,
-    }
 
 
 def _phrase(text: str, lead: str) -> str:
@@ -48,7 +42,7 @@ STEPS = {
         REQUIREMENTS,
         "Write the requirements for this goal. Each says when something happens, and what the system shall "
         "then do. Cover errors too.",
-        _closed(when=_PHRASE, the_system_shall=_PHRASE),
+        closed_object({"when": _PHRASE, "the_system_shall": _PHRASE}),
         _requirement,
     ),
     "design": Step(
@@ -82,7 +76,7 @@ def run(argv: Sequence[str]) -> None:
         there = {key_of(file["path"]): file["path"] for file in client.files() if file["size"]}
         missing = [name for name, step in STEPS.items() if step.path not in there]
         if not (chosen := [args.redo] if args.redo else missing if args.all else missing[:1]):
-            raise Refusal(f"{args.name} has a whole spec already. --redo replaces one of its files.")
+            raise RequestError(f"{args.name} has a whole spec already. --redo replaces one of its files.")
         if "requirements" in chosen and not args.goal.strip():
             parser.error("the requirements need a goal")
         for name in chosen:
@@ -105,7 +99,7 @@ def _draft(client: Client, name: str, args: argparse.Namespace) -> str:
     }
     if step.item:
         items = {"type": "array", "items": step.item, "minItems": 1, "maxItems": args.items}
-        function = {"name": f"save_{name}", "parameters": _closed(**{name: items}), "strict": True}
+        function = {"name": f"save_{name}", "parameters": closed_object({name: items}), "strict": True}
         body["tools"] = [{"type": "function", "function": function}]
         body["tool_choice"] = {"type": "function", "function": {"name": function["name"]}}
     choice = client.chat(body)
@@ -115,7 +109,9 @@ def _draft(client: Client, name: str, args: argparse.Namespace) -> str:
             print(f"warmline: {step.path} breaks off at --max-tokens; finish it by hand", file=sys.stderr)
         return f"{text}\n"
     if is_cut or step.item is None:
-        raise Refusal(f"the model gave no draft of {step.path} within --max-tokens, so nothing was written")
+        raise RequestError(
+            f"the model gave no draft of {step.path} within --max-tokens, so nothing was written"
+        )
     listed = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])[name]
     unique = {json.dumps(item): item for item in listed}.values()
     lines = (step.line(number, item) for number, item in enumerate(unique, 1))

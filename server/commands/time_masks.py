@@ -40,10 +40,14 @@ Matcher = tuple[Callable[[], object], Callable[[int], bool]]  # fills a row; tak
 
 
 class Library(Protocol):
+    """A way to make masks, as the benchmark drives it."""
+
     def compile(self, tools: Sequence[Tool]) -> Callable[[], Matcher]: ...
 
 
 class Ours:
+    """Warmline's grammars as a `Library`."""
+
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, mask: torch.Tensor) -> None:
         self._guides, self._compiler = Guides(vocabulary), MaskCompiler(FORMATS["hermes"])
         self._stops, self._row = [tokenizer.eos_token_id], mask.numpy()[0]
@@ -59,6 +63,8 @@ class Ours:
 
 
 class XGrammar:
+    """xgrammar's structural tags as a `Library`."""
+
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, mask: torch.Tensor) -> None:
         info = xgrammar.TokenizerInfo.from_huggingface(tokenizer)
         self._compiler, self._mask = xgrammar.GrammarCompiler(info, max_threads=8, cache_enabled=True), mask
@@ -85,7 +91,7 @@ class XGrammar:
 
 
 class Outlines:
-    """One regex for all tools. It has no free text before a call."""
+    """outlines-core as a `Library`: one regex for all tools, with no free text before a call."""
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, mask: torch.Tensor) -> None:
         ids: defaultdict[bytes, list[int]] = defaultdict(list)

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from warmline.server.commands.client import Client, add_options, connected
-from warmline.server.context.workspace.names import MAX_FILE_BYTES, checked_path, key_of
-from warmline.server.turn import Refusal
+from warmline.server.names import MAX_FILE_BYTES, checked_path, key_of
+from warmline.server.turn import RequestError
 
 _NOT_PUSHED = ("__pycache__", "node_modules")
 _FILES_FAULTS = (400, 409, 413, 415)
@@ -31,14 +31,14 @@ def run(argv: Sequence[str]) -> None:
         files = client.files()
         if args.way == "push":
             if not args.folder.is_dir():
-                raise Refusal(f"{args.folder} is not a folder")
+                raise RequestError(f"{args.folder} is not a folder")
             there = {key_of(file["path"]): file["modified"] for file in files}
             copies = (
                 partial(_push, client, args.folder, path, there.get(key_of(path)), args.force)
                 for path in _paths(args.folder, args.hidden)
             )
         elif not files:
-            raise Refusal(f"there is no workspace {args.name!r}, or it is empty")
+            raise RequestError(f"there is no workspace {args.name!r}, or it is empty")
         else:
             copies = (
                 partial(_pull, client, args.folder, file["path"], file["modified"], args.force)
@@ -56,8 +56,8 @@ def _each(copies: Iterable[Callable[[], str]]) -> Counter[str]:
     for copy in copies:
         try:
             counts[copy()] += 1
-        except (Refusal, OSError) as error:
-            if isinstance(error, Refusal) and error.status not in _FILES_FAULTS:
+        except (RequestError, OSError) as error:
+            if isinstance(error, RequestError) and error.status not in _FILES_FAULTS:
                 raise
             print(f"warmline: {error}", file=sys.stderr)
             counts["failed"] += 1
@@ -83,14 +83,14 @@ def _paths(folder: Path, hidden: bool) -> Iterator[str]:
 def _push(client: Client, folder: Path, path: str, modified: float | None, force: bool) -> str:
     source = _inside(folder, path)
     if not source.is_file():
-        raise Refusal(f"{path} is not a file")
+        raise RequestError(f"{path} is not a file")
     with source.open("rb") as file:
         body = file.read(MAX_FILE_BYTES + 1)  # enough for the server to refuse it
     if modified is not None:
         if client.get(path) == body:
             return "same"
         if modified > source.stat().st_mtime and not force:
-            raise Refusal(f"{path} is newer in the workspace. Pull it first, or use --force.")
+            raise RequestError(f"{path} is newer in the workspace. Pull it first, or use --force.")
     client.put(path, body)
     return "copied"
 
@@ -101,7 +101,7 @@ def _pull(client: Client, folder: Path, path: str, modified: float, force: bool)
         if target.read_bytes() == body:
             return "same"
         if target.stat().st_mtime > modified and not force:
-            raise Refusal(f"{target} is newer than the workspace's. Push it first, or use --force.")
+            raise RequestError(f"{target} is newer than the workspace's. Push it first, or use --force.")
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_bytes(body)
     os.utime(target, (modified, modified))
@@ -111,5 +111,5 @@ def _pull(client: Client, folder: Path, path: str, modified: float, force: bool)
 def _inside(folder: Path, path: str) -> Path:
     place = folder / checked_path(path)
     if not Path(os.path.realpath(place)).is_relative_to(os.path.realpath(folder)):
-        raise Refusal(f"{path} leads out of {folder} through a link")
+        raise RequestError(f"{path} leads out of {folder} through a link")
     return place

@@ -10,6 +10,8 @@ _COLD_SHARE = 0.7  # of the usual trigger: a cut costs nothing when the cache ha
 
 @dataclass(frozen=True)
 class Budget:
+    """The limits of one request's window, in tokens, and the means that may keep it within them."""
+
     settings: ContextSettings
     longest: int  # prompt that the model takes
     window: int  # no prompt is longer, unless the store or a summary fails

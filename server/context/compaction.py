@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
+from warmline.server.changes import ChangeKind
 from warmline.server.context import variation
 from warmline.server.context.budget import Budget
 from warmline.server.context.sizes import Sizes, clip
@@ -53,20 +54,22 @@ def uses(messages: Sequence[Message]) -> Iterator[Use]:
 
 @dataclass(frozen=True)
 class Compactor:
+    """The rules for which tool results move from a window to the store."""
+
     budget: Budget
     sizes: Sizes
 
     def is_due(self, messages: Sequence[Message], tokens: int, cold: bool) -> bool:
         if (clearing := self.budget.clearing) is None:
             return False
-        since = takewhile(lambda message: message.change != "result_offloaded", reversed(messages))
+        since = takewhile(lambda message: message.change != ChangeKind.RESULT_OFFLOADED, reversed(messages))
         whole = sum(message.role == "tool" for message in since)
         many = clearing.trigger_uses is not None and whole > clearing.trigger_uses
         return many or tokens > (self.budget.cold_at if cold else self.budget.compact_at)
 
     def oversized(self, messages: Sequence[Message], limit: int) -> Cut:
         large = [use for use in self._movable(messages) if self.sizes.tokens(messages[use.result]) > limit]
-        large = [use for use in large if messages[use.result].change != "server_step"]
+        large = [use for use in large if messages[use.result].change != ChangeKind.SERVER_STEP]
         return self._cut(messages, large, min(_FIRST_PREVIEW, limit))
 
     def largest(self, messages: Sequence[Message], wanted: int) -> Cut:
@@ -96,7 +99,7 @@ class Compactor:
         rest = [
             message
             for index, message in enumerate(cut.messages)
-            if not (first < index < recent and message.change == "goal_recited")
+            if not (first < index < recent and message.change == ChangeKind.GOAL_RECITED)
         ]
         return replace(cut, messages=tuple(rest))
 
@@ -117,7 +120,7 @@ class Compactor:
     def _movable(self, messages: Sequence[Message]) -> Iterator[Use]:
         for use in uses(messages):
             result = messages[use.result]
-            stays = result.change == "result_offloaded" or result.media or defines_tools(result.text)
+            stays = result.change == ChangeKind.RESULT_OFFLOADED or result.media or defines_tools(result.text)
             if not stays and use.call.name not in self._clearing.exclude:
                 yield use
 
@@ -140,8 +143,8 @@ class Compactor:
                 own.append(Text(json.dumps(call.arguments, ensure_ascii=False), f"{call.name} arguments"))
                 stub += f"\n[The call's arguments are in {own[1].reference}.]"
                 calls = tuple(replace(one, arguments={}) if one is call else one for one in reply.calls)
-                reply = replace(reply, calls=calls, change="arguments_offloaded")
-            compact = replace(result, parts=(stub,), change="result_offloaded")
+                reply = replace(reply, calls=calls, change=ChangeKind.ARGUMENTS_OFFLOADED)
+            compact = replace(result, parts=(stub,), change=ChangeKind.RESULT_OFFLOADED)
             saved = self.sizes.total([result, window[use.reply]]) - self.sizes.total([compact, reply])
             if saved > 0:
                 window[use.reply] = reply

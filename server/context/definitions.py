@@ -5,12 +5,15 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from warmline.server.shapes import closed_object
 from warmline.server.turn import Json, Tool
 
 MAX_FORKS = 64
 
 
 class Read(BaseModel):
+    """The arguments of `store_read`."""
+
     name: str
     line: int = Field(default=1, ge=0)
     lines: int | None = Field(default=None, ge=1)
@@ -18,33 +21,42 @@ class Read(BaseModel):
 
 
 class Match(BaseModel):
+    """The arguments of `store_grep` and `store_glob`."""
+
     pattern: str
     name: str = "*"
 
 
 class Search(BaseModel):
+    """The arguments of `store_search`."""
+
     query: str
     hits: int = Field(default=5, ge=1, le=50)
 
 
 class Write(BaseModel):
+    """The arguments of `store_write`."""
+
     path: str
     text: str
     append: bool = False
 
 
 class Remember(BaseModel):
+    """The arguments of `store_remember`."""
+
     fact: str = Field(pattern=r"\S")
 
 
 class Fork(BaseModel):
+    """The arguments of `fork_tasks`."""
+
     tasks: list[str] = Field(min_length=1, max_length=MAX_FORKS)
     context: Literal["shared", "fresh"] = "shared"
 
 
 def _tool(name: str, description: str, required: int = 1, /, **properties: Json) -> Tool:
-    schema = {"type": "object", "properties": properties, "required": list(properties)[:required]}
-    return Tool(name, description, schema | {"additionalProperties": False})
+    return Tool(name, description, closed_object(properties) | {"required": list(properties)[:required]})
 
 
 _TEXT: Json = {"type": "string"}

@@ -1,11 +1,11 @@
 """What a turn's window is made of, and how much of it the model still uses."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from warmline.server.context.sizes import Sizes
+from warmline.server.reply import Composition, Health
 from warmline.server.turn import Message, Tool
 
 DECISIONS = 5
@@ -19,27 +19,6 @@ HEALTHY = {
     "free": (0.15, 0.20),
 }
 _MOST_TOOLS, _TOOLS_SHARE, _INSTRUCTIONS_SHARE = 20, HEALTHY["tools"][1], HEALTHY["instructions"][1]
-
-
-@dataclass(frozen=True)
-class Composition:
-    """In tokens, which add up to the window."""
-
-    instructions: int
-    tools: int
-    history: int  # the user's words, the replies, our notes and the template's own text
-    task_material: int  # tool results
-    free: int
-
-
-@dataclass(frozen=True)
-class Health:
-    window: int
-    tokens: int
-    usage: float
-    composition: Composition
-    staleness: float
-    warnings: dict[str, str]  # by kind
 
 
 def assess(

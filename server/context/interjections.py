@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from warmline.server.changes import ChangeKind
 from warmline.server.turn import Message
 
-STEERED, DEFERRED = "steered", "steer_deferred"
+STEERED, DEFERRED = ChangeKind.STEERED, ChangeKind.STEER_DEFERRED
 
 
 def latest(window: Sequence[Message]) -> list[str]:
@@ -22,8 +23,7 @@ def joined(known: Sequence[Message], new: Sequence[Message]) -> tuple[Message, .
         return (*known, *new)
     results = tuple(takewhile(lambda message: message.role == "tool", new))
     message, rest = replace(known[-1], change=STEERED), new[len(results) :]
-    if (
-        rest and rest[0].role == message.role and not rest[0].media
-    ):  # many templates demand that roles alternate
+    # Many templates demand that roles alternate.
+    if rest and rest[0].role == message.role and not rest[0].media:
         message, rest = replace(message, parts=(*message.parts, *rest[0].parts)), rest[1:]
     return (*known[:-1], *results, message, *rest)

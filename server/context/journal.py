@@ -16,7 +16,7 @@ from warmline.server.turn import Message, Turn, digest
 
 @dataclass(frozen=True)
 class Splice:
-    """Part of the store's format."""
+    """A saved window, or what one adds to an earlier one. It is part of the store's format."""
 
     before: str  # the reference of a splice whose window this one extends, if any
     messages: tuple[Message, ...]

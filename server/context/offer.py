@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
+from typing import cast
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.masking.policy import Mask
-from warmline.server.turn import Breakpoint, Change, Message, Tool, Turn
+from warmline.server.turn import Breakpoint, Message, Tool, Turn
 
 _FORMS = ("response_format", "structured_outputs", "use_beam_search")
 
 
 def with_window(turn: Turn, window: Sequence[Message]) -> Turn:
     """Each kind of change is listed once, at its latest place."""
-    changes = {message.change: Change(message.change, message.where) for message in window if message.change}
+    latest = {cast(ChangeKind, message.change): message.where for message in window if message.change}
     places = {message.where: index for index, message in enumerate(window)}
 
     def moved(mark: Breakpoint) -> Breakpoint:
@@ -25,7 +28,7 @@ def with_window(turn: Turn, window: Sequence[Message]) -> Turn:
         turn,
         messages=(*turn.head, *window),
         breakpoints=tuple(map(moved, turn.breakpoints)),
-        changes=(*turn.changes, *changes.values()),
+        changes=(*turn.changes, *starmap(Change, latest.items())),
     )
 
 
@@ -35,7 +38,7 @@ def with_tools(turn: Turn, mask: Mask, tools: Sequence[Tool], usable: Sequence[T
         return turn, mask
     if usable and _has_room_for_a_step(turn, mask):
         mask = replace(mask, mode="auto" if mask.mode == "none" else mask.mode, tools=(*mask.tools, *usable))
-    added = Change("server_tools_added", "tools")
+    added = Change(ChangeKind.SERVER_TOOLS_ADDED, "tools")
     return replace(turn, tools=(*turn.tools, *tools), changes=(*turn.changes, added)), mask
 
 

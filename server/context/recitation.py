@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from warmline.server.changes import ChangeKind
 from warmline.server.context.sizes import clip
 from warmline.server.turn import Message
 
@@ -38,7 +39,8 @@ def recited(
             index + 1 == len(history) or history[index + 1].role != "tool"
         )
         if ends_step and steps and steps % every == 0 and (goal or items):
-            yield Message("system", (_recitation(goal, items),), where=message.where, change="goal_recited")
+            text = _recitation(goal, items)
+            yield Message("system", (text,), where=message.where, change=ChangeKind.GOAL_RECITED)
 
 
 def _recitation(goal: Sequence[str], items: Sequence[str]) -> str:
@@ -50,7 +52,8 @@ def _recitation(goal: Sequence[str], items: Sequence[str]) -> str:
 
 def as_list(items: Sequence[str]) -> str:
     lines = [f"- {' '.join(item[:_ITEM_CHARACTERS].split())}" for item in items[:_MOST_ITEMS]]
-    return "\n".join(lines + [f"- and {len(items) - _MOST_ITEMS} more"] * (len(items) > _MOST_ITEMS))
+    more = len(items) - _MOST_ITEMS
+    return "\n".join([*lines, f"- and {more} more"] if more > 0 else lines)
 
 
 def unticked(text: str) -> list[str] | None:

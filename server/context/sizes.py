@@ -24,12 +24,14 @@ _PAIR = re.compile(r"(?=([\u2e80-\ud7ff]{2}))")  # in scripts with no spaces, an
 
 @dataclass(frozen=True, slots=True)
 class Profile:
+    """The size and the words of a message or a tool."""
+
     tokens: int
     words: NDArray[np.uint32]  # a hash of each distinct one
 
 
 class Sizes:
-    """Safe for several threads."""
+    """A cache of profiles, by content. It is safe for several threads."""
 
     def __init__(self, count: Callable[[str], int]) -> None:
         self._count, self._lock = count, threading.Lock()

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from warmline.server.config import StoreSettings
-from warmline.server.context.database import Database, StoreError
+from warmline.server.database import Database, StoreError
 
 FORMAT = 1
 REFERENCE = re.compile(r"stored:[0-9a-f]{16}")
@@ -49,6 +49,8 @@ _LABELS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Text:
+    """A text to store."""
+
     body: str
     source: str = ""  # the path or URL that it came from
     label: bytes = b""  # a second key, which may later be given to another text
@@ -61,13 +63,15 @@ class Text:
 
 @dataclass(frozen=True)
 class Listed:
+    """A stored text without its body."""
+
     reference: str
     source: str
     size: int  # in bytes
 
 
 class Store:
-    """Makes no file until it is used. For one thread at a time."""
+    """All tenants' offloaded texts and saved windows, on disk. For one thread at a time."""
 
     def __init__(self, path: Path, settings: StoreSettings, clock: Callable[[], float] = time.time) -> None:
         self._settings, self._clock = settings, clock

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from warmline.server.context import variation
+from warmline.server.changes import ChangeKind
+from warmline.server.context import mentions, variation
 from warmline.server.context.compaction import Cut, uses
 from warmline.server.context.sizes import Sizes, clip
 from warmline.server.context.store import Text
-from warmline.server.context.workspace import mentions
 from warmline.server.planner.notes import defines_tools
+from warmline.server.shapes import closed_object, json_format
 from warmline.server.turn import Json, Message, Turn
 
 SECTIONS = {
@@ -37,6 +38,8 @@ _SHORTEST_WORDS = 300  # characters; rather than clip messages further, those in
 
 @dataclass(frozen=True)
 class Summariser:
+    """The request for a summary of a given size, and the cut that its answer makes."""
+
     scale: int  # the length at which a summary is due
     sizes: Sizes
 
@@ -77,9 +80,8 @@ class Summariser:
 
     def request(self, turn: Turn, room: int) -> Turn:
         """`turn` ends with the question. Of its settings, those that the cache depends on are kept."""
-        schema = {"name": "summary", "schema": self._schema(turn.history)}
         sampling = {key: turn.sampling.get(key) for key in ("cache_salt", "priority")} | {
-            "response_format": {"type": "json_schema", "json_schema": schema},
+            "response_format": json_format("summary", self._schema(turn.history)),
             "max_tokens": min(self.most_tokens + _THOUGHT_TOKENS, room),
             "thinking_token_budget": _THOUGHT_TOKENS,
             "temperature": 0,
@@ -91,28 +93,20 @@ class Summariser:
         characters = sum(len(message.text) + len(message.reasoning) for message in messages)
         rate = min(max(characters / max(self.sizes.total(messages), 1), 0.7), 4)
         section = {"type": "string", "maxLength": int(self.tokens * rate / len(SECTIONS))}
-        properties = dict.fromkeys(SECTIONS, section)
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": [*SECTIONS],
-            "additionalProperties": False,
-        }
+        return closed_object(dict.fromkeys(SECTIONS, section))
 
     def cut(self, messages: Sequence[Message], boundary: int, sections: Json) -> Cut:
         gone, tail = messages[:boundary], messages[boundary:]
         transcript = Text("\n\n".join(map(_spelled, gone)), "transcript")
         body = "\n".join(f"{title}: {sections.get(key) or 'none'}" for key, title in SECTIONS.items())
-        summary = (
-            f"{_OPENING}\nThe full text of the conversation so far is in {transcript.reference}.\n"
-            f"{body}\n</summary>"
-        )
+        pointer = f"The full text of the conversation so far is in {transcript.reference}."
+        summary = f"{_OPENING}\n{pointer}\n{body}\n</summary>"
         first = Message(
-            "user", (*self._words(gone), summary), where=gone[0].where, change="history_summarised"
+            "user", (*self._words(gone), summary), where=gone[0].where, change=ChangeKind.HISTORY_SUMMARISED
         )
         # Many templates demand that the user and the assistant take turns.
         users_turn = tail[0].role == "user" if tail else gone[-1].role == "assistant"
-        bridge = [Message("assistant", ("I will go on from here.",))] * users_turn
+        bridge = [Message("assistant", ("I will go on from here.",))] if users_turn else []
         return Cut((first, *self._rules(gone), *self._errors(gone), *bridge, *tail), (transcript,))
 
     def _words(self, gone: Sequence[Message]) -> list[str]:
@@ -170,6 +164,5 @@ def _latest(costs: Sequence[int], room: float) -> list[int]:
 
 def _spelled(message: Message) -> str:
     calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.calls)
-    return "\n".join(
-        filter(None, [f"## {message.role}", message.reasoning, variation.unwrapped(message), *calls])
-    )
+    lines = [f"## {message.role}", message.reasoning, variation.unwrapped(message), *calls]
+    return "\n".join(filter(None, lines))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from warmline.server.changes import ChangeKind
 from warmline.server.context.sizes import Sizes
 from warmline.server.reply import Cleared
 from warmline.server.turn import Message
@@ -15,13 +16,13 @@ def cleared(messages: Sequence[Message], keep: int | None, sizes: Sizes) -> Sequ
     window = list(messages)
     for turn in _turns(messages, lambda message: bool(message.reasoning))[:-keep]:
         for index in turn:
-            bare = replace(window[index], reasoning="", change="reasoning_cleared")
+            bare = replace(window[index], reasoning="", change=ChangeKind.REASONING_CLEARED)
             window[index] = replace(bare, saved=sizes.tokens(window[index]) - sizes.tokens(bare))
     return window
 
 
 def tally(messages: Sequence[Message]) -> Cleared:
-    turns = _turns(messages, lambda message: message.change == "reasoning_cleared")
+    turns = _turns(messages, lambda message: message.change == ChangeKind.REASONING_CLEARED)
     return Cleared(len(turns), sum(messages[index].saved for turn in turns for index in turn))
 
 

@@ -5,22 +5,25 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
+from warmline.server.changes import ChangeKind
 from warmline.server.config import describe
 from warmline.server.context import definitions as defined
-from warmline.server.context.database import StoreError
-from warmline.server.context.shelf import Shelf
 from warmline.server.context.sizes import CHARACTERS_A_TOKEN, Sizes
 from warmline.server.context.store import REFERENCE, Listed, Store
+from warmline.server.context.stored_texts import StoredTextReader
 from warmline.server.context.workspace.files import Workspace
 from warmline.server.context.workspace.meanings import MEMORY
-from warmline.server.context.workspace.names import key_of
-from warmline.server.turn import Call, Message, Refusal, Tool
+from warmline.server.database import StoreError
+from warmline.server.names import key_of
+from warmline.server.turn import Call, Message, RequestError, Tool
 
 _FILE = "workspace:"  # begins a file's reference, which tells it from an offloaded text of the same path
 
 
 @dataclass(frozen=True)
 class ServerTools:
+    """The server's own tools, as one request may use them."""
+
     store: Store
     tenant: str
     sizes: Sizes
@@ -37,7 +40,7 @@ class ServerTools:
 
     def offered(self, stored: bool) -> tuple[Tool, ...]:
         writing = defined.FOR_WRITING if self.workspace and self.workspace.settings.writable else ()
-        tools = (*self.reading(stored), *writing, *[defined.FORK] * self.forks)
+        tools = (*self.reading(stored), *writing, *([defined.FORK] if self.forks else []))
         return tools if self.can_call and self.max_steps else ()
 
     def run(self, call: Call, window: Sequence[Message]) -> Message:
@@ -46,20 +49,21 @@ class ServerTools:
             return result(call, self._answer(call, window))
         except ValidationError as error:
             return result(call, f"Error: {describe(error)}")
-        except (Refusal, StoreError) as error:
+        except (RequestError, StoreError) as error:
             return result(call, f"Error: {error}")
 
     def _answer(self, call: Call, window: Sequence[Message]) -> str:
         match call.name, self.workspace:
             case defined.READ.name, _:
                 read = defined.Read.model_validate(call.arguments)
-                return self._shelf(window).read(read.name, max(read.line, 1), read.lines, max(read.column, 1))
+                line, column = max(read.line, 1), max(read.column, 1)
+                return self._reader(window).read(read.name, line, read.lines, column)
             case defined.GREP.name, _:
                 grep = defined.Match.model_validate(call.arguments)
-                return self._listing(self._shelf(window).grep(grep.pattern, grep.name))
+                return self._listing(self._reader(window).grep(grep.pattern, grep.name))
             case defined.GLOB.name, _:
                 glob = defined.Match.model_validate(call.arguments)
-                return self._listing(self._shelf(window).glob(glob.pattern))
+                return self._listing(self._reader(window).glob(glob.pattern))
             case defined.SEARCH.name, Workspace() as workspace:
                 search = defined.Search.model_validate(call.arguments)
                 hits = workspace.search(search.query, search.hits)
@@ -68,9 +72,9 @@ class ServerTools:
                 return _write(workspace, defined.Write.model_validate(call.arguments))
             case defined.REMEMBER.name, Workspace() as workspace if workspace.settings.writable:
                 return _remember(workspace, defined.Remember.model_validate(call.arguments).fact)
-        raise Refusal(f"{call.name} can't be called here.")
+        raise RequestError(f"{call.name} can't be called here.")
 
-    def _shelf(self, window: Sequence[Message]) -> Shelf:
+    def _reader(self, window: Sequence[Message]) -> StoredTextReader:
         """The texts that the window leads to, and then the workspace's files."""
         workspace, roots = self.workspace, references(window)
         listed = self.store.reached(self.tenant, roots) if roots else []
@@ -82,7 +86,7 @@ class ServerTools:
                 return workspace.text(one.source)
             return self.store.get(self.tenant, one.reference) or ""
 
-        return Shelf(listed, body, self.sizes, self.limit)
+        return StoredTextReader(listed, body, self.sizes, self.limit)
 
     def _listing(self, lines: Iterable[str]) -> str:
         text = ""
@@ -97,19 +101,20 @@ class ServerTools:
 
 
 def result(call: Call, text: str) -> Message:
-    return Message("tool", (text,), call_id=call.id, where="reply", change="server_step")
+    return Message("tool", (text,), call_id=call.id, where="reply", change=ChangeKind.SERVER_STEP)
 
 
 def references(messages: Sequence[Message]) -> list[str]:
     """Only in text that we wrote."""
-    own = (message for message in messages if message.change in ("result_offloaded", "history_summarised"))
+    kinds = ChangeKind.RESULT_OFFLOADED, ChangeKind.HISTORY_SUMMARISED
+    own = (message for message in messages if message.change in kinds)
     return [reference for message in own for reference in REFERENCE.findall(message.text)]
 
 
 def _write(workspace: Workspace, asked: defined.Write) -> str:
     path = asked.path.removeprefix(_FILE).removeprefix("./")
     if key_of(path) == key_of(MEMORY) and not asked.append:
-        raise Refusal(f"{MEMORY} can only be added to. Call store_remember.")
+        raise RequestError(f"{MEMORY} can only be added to. Call store_remember.")
     file = workspace.write(path, asked.text, asked.append)
     return f"Saved {file.path} ({file.size} bytes)."
 

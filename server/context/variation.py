@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from warmline.server.changes import ChangeKind
 from warmline.server.turn import Message
 
 _REPEATS = 3  # replies in a row that call the same tools
@@ -24,10 +25,11 @@ def varied(history: Sequence[Message]) -> list[Message]:
         elif message.role == "tool" and repeats >= _REPEATS and not (message.change or message.is_failure):
             kind = (kind + 1 + message.identity[0] % (len(_WRAPPERS) - 1)) % len(_WRAPPERS)  # never the last
             opening, closing = _WRAPPERS[kind]
-            message = replace(message, parts=(opening, *message.parts, closing), change="result_varied")
+            parts = opening, *message.parts, closing
+            message = replace(message, parts=parts, change=ChangeKind.RESULT_VARIED)
         messages.append(message)
     return messages
 
 
 def unwrapped(result: Message) -> str:
-    return "\n".join(result.parts[1:-1]) if result.change == "result_varied" else result.text
+    return "\n".join(result.parts[1:-1]) if result.change == ChangeKind.RESULT_VARIED else result.text

@@ -5,23 +5,26 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.context import interjections, offer, recitation, thinking, variation
 from warmline.server.context.budget import Budget
 from warmline.server.context.compaction import Compactor, Cut
-from warmline.server.context.database import StoreError
 from warmline.server.context.journal import Journal
+from warmline.server.context.mentions import Mentions
 from warmline.server.context.summary import Summariser, read_sections
 from warmline.server.context.tools import ServerTools, references
-from warmline.server.context.workspace.mentions import Mentions
+from warmline.server.database import StoreError
 from warmline.server.masking.policy import NO_CALLS, Mask
 from warmline.server.reply import Cleared, Tally
-from warmline.server.turn import Change, Message, Refusal, Role, TooLong, Turn
+from warmline.server.turn import Message, RequestError, Role, TooLong, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
 
 @dataclass(frozen=True)
 class Measured:
+    """The size of a window as a prompt."""
+
     tokens: int
     cold: bool = False  # the cache has lost the conversation's history
 
@@ -38,7 +41,10 @@ class Question:
 
 
 class Window:
-    """Its methods block, and are for the store's thread. No reference is shown before its text is stored."""
+    """One request's history as the model sees it, with the cuts made so far.
+
+    Its methods block, and are for the store's thread. No reference is shown before its text is stored.
+    """
 
     def __init__(
         self,
@@ -53,7 +59,9 @@ class Window:
         self._cuts = budget.reduces or bool(references(turn.history))
         self._ours = {tool.name for tool in tools.offered(self._cuts)}
         if taken := self._ours.intersection(tool.name for tool in turn.tools):
-            raise Refusal(f"the tool name {min(taken)!r} is one of the server's own in this request", "tools")
+            raise RequestError(
+                f"the tool name {min(taken)!r} is one of the server's own in this request", "tools"
+            )
         self._turn, self._mask, self.budget, self.tools = turn, mask, budget, tools
         self._store, self._sizes, self._measure, self._counting = tools.store, tools.sizes, measure, counting
         self._compactor = Compactor(budget, tools.sizes)
@@ -88,9 +96,8 @@ class Window:
         history = tuple(variation.varied(history)) if settings.vary else history
         new = history[covered:]
         if settings.recite_every:
-            new = tuple(
-                recitation.recited(history, covered, settings.recite_every, interjections.latest(known))
-            )
+            steered = interjections.latest(known)
+            new = tuple(recitation.recited(history, covered, settings.recite_every, steered))
         self.messages = interjections.joined(known, self._with_files(new))
 
     def _with_files(self, messages: Sequence[Message]) -> Sequence[Message]:
@@ -110,9 +117,8 @@ class Window:
         # A request with no tools, as for a title, gets ours only once it has something to look up.
         is_agent = turn.tools or (is_stored and not any(message.calls for message in turn.history))
         offered = tools.offered(self._cuts and bool(is_agent) and (is_stored or self.budget.offers_tools))
-        usable = [
-            tool for tool in tools.offered(is_stored) if tool in offered and self._steps < tools.max_steps
-        ]
+        may_step = self._steps < tools.max_steps
+        usable = [tool for tool in tools.offered(is_stored) if may_step and tool in offered]
         turn = offer.with_window(turn, thinking.cleared(messages, turn.edits.thinking_turns, self._sizes))
         return offer.with_tools(turn, self._mask, offered, usable)
 
@@ -125,7 +131,7 @@ class Window:
         except StoreError as error:
             self._report(error)
             if self._summary_is_owed or self._size(self.messages) > self.budget.longest:
-                raise Refusal(f"the prompt can't be reduced, since {error}", status=507) from None
+                raise RequestError(f"the prompt can't be reduced, since {error}", status=507) from None
             return None
 
     def _fit(self) -> Question | None:
@@ -170,8 +176,8 @@ class Window:
         scale = min(self.budget.summarise_at, self._size(messages)) if is_owed else self.budget.summarise_at
         summariser = Summariser(scale, self._sizes)
         longest = self.budget.window - summariser.most_tokens
-        boundaries = summariser.boundaries(messages, longest - self._head) or [len(messages)] * is_owed
-        for boundary in boundaries:
+        boundaries = summariser.boundaries(messages, longest - self._head)
+        for boundary in boundaries or ([len(messages)] if is_owed else []):
             if not (is_owed or summariser.is_worthwhile(messages, boundary)):
                 return None
             turn, _ = self.shown([*messages[:boundary], summariser.question(asked.instructions)])
@@ -185,7 +191,7 @@ class Window:
     def summarise(self, question: Question, answer: str) -> None:
         """If the answer is no summary, or the store fails, nothing is cut."""
         if (sections := read_sections(answer)) is None:
-            self.problems.append(Change("summary_failed", "the model gave no whole summary"))
+            self.problems.append(Change(ChangeKind.SUMMARY_FAILED, "the model gave no whole summary"))
             return
         cut = question.summariser.cut(question.cut.messages, question.boundary, sections)
         try:
@@ -204,7 +210,8 @@ class Window:
         ours = [call for call in reply.calls if self.is_ours(call.name)]
         theirs = [call for call in reply.calls if not self.is_ours(call.name)]
         # Templates pair calls with results by their order, and the client's results come later.
-        reply = replace(reply, calls=(*ours, *theirs), change="server_step" if ours else "", where="reply")
+        change = ChangeKind.SERVER_STEP if ours else ""
+        reply = replace(reply, calls=(*ours, *theirs), change=change, where="reply")
         known = {result.call_id: result for result in answered}
         results = [known.get(call.id) or self.tools.run(call, self.messages) for call in ours]
         self.messages += (reply, *results)
@@ -218,11 +225,11 @@ class Window:
         change = Change(interjections.DEFERRED if deferred else interjections.STEERED, "reply")
         self.messages += (replace(message, role=role, change=change.kind),)
         self._holds_reply = True
-        self.notices += [change] * deferred
+        self.notices += [change] if deferred else []
 
     def tally(self) -> Tally:
         """What has been cleared from the window, in this request and before."""
-        stubs = [message for message in self.messages if message.change == "result_offloaded"]
+        stubs = [message for message in self.messages if message.change == ChangeKind.RESULT_OFFLOADED]
         shown = thinking.cleared(self.messages, self._turn.edits.thinking_turns, self._sizes)
         return Tally(Cleared(len(stubs), sum(stub.saved for stub in stubs)), thinking.tally(shown))
 
@@ -253,7 +260,7 @@ class Window:
 
     def _report(self, error: StoreError) -> None:
         logger.warning("Context was not reduced: %s", error)
-        self.problems.append(Change("store_failed", str(error)))
+        self.problems.append(Change(ChangeKind.STORE_FAILED, str(error)))
 
     def _size(self, messages: Sequence[Message]) -> int:
         return self._measured(messages).tokens

@@ -11,6 +11,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
+    """vLLM's CPU worker, with a model runner that survives a seed."""
+
     def init_device(self) -> None:
         super().init_device()
         if not self.use_v2_model_runner:

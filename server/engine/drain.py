@@ -16,6 +16,8 @@ logger = logging.getLogger("vllm.warmline")
 
 
 class Drain:
+    """The wait for open requests between a signal and the server's end."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self.was_asked = False  # while the engine lived; any other end is a failure

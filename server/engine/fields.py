@@ -3,7 +3,8 @@
 import hashlib
 from typing import Any
 
-from warmline.server.turn import Json, Refusal
+from warmline.server.shapes import without
+from warmline.server.turn import Json, RequestError
 
 MAX_CHOICES = 128
 
@@ -15,14 +16,14 @@ def confined(body: Json, tenant: str) -> Json:
     """A client's `cache_salt` can divide its tenant's cache, and never leave it."""
     body = dict(body)
     if not isinstance(salt := body.get("cache_salt"), str | None):
-        raise Refusal("cache_salt: it must be a string", "cache_salt")
+        raise RequestError("cache_salt: it must be a string", "cache_salt")
     if not isinstance(choices := body.get("n"), int | None) or (choices or 1) > MAX_CHOICES:
-        raise Refusal(f"n: it must be a whole number of at most {MAX_CHOICES}", "n")
+        raise RequestError(f"n: it must be a whole number of at most {MAX_CHOICES}", "n")
     if isinstance(extra := body.get("vllm_xargs"), dict):  # vLLM merges the two kinds
-        body["vllm_xargs"] = _without(extra, *_TRANSFERS)
+        body["vllm_xargs"] = without(extra, *_TRANSFERS)
     if isinstance(transfer := body.get("kv_transfer_params"), dict):  # a planned prompt travels there
-        body["kv_transfer_params"] = _without(transfer, "prompt_token_ids", "prompt_features")
-    return _without(body, *_TRANSFERS) | {"cache_salt": _own(tenant, salt or "")} if tenant else body
+        body["kv_transfer_params"] = without(transfer, "prompt_token_ids", "prompt_features")
+    return without(body, *_TRANSFERS) | {"cache_salt": _own(tenant, salt or "")} if tenant else body
 
 
 def confined_part(part: Json, tenant: str) -> Json:
@@ -32,7 +33,3 @@ def confined_part(part: Json, tenant: str) -> Json:
 
 def _own(tenant: str, name: Any) -> str:
     return hashlib.sha256(f"{tenant}{name}".encode()).hexdigest()
-
-
-def _without(fields: Json, *keys: str) -> Json:
-    return {key: value for key, value in fields.items() if key not in keys}

@@ -3,18 +3,22 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 from vllm.entrypoints.openai.completion.api_router import create_completion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
 from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
 
+from warmline.server.api.tenants import tenant_of
+from warmline.server.api.transport import OwnRoute, read_json
 from warmline.server.engine.fields import confined
-from warmline.server.engine.generation import refusals
+from warmline.server.engine.generation import as_request_errors
 from warmline.server.turn import Json
 
 HEARTBEAT_S = 10.0
 _CLIENT_LEFT = 499
+
+router = APIRouter(route_class=OwnRoute)
 
 
 async def while_connected(request: Request, work: Callable[[], Awaitable[Response]]) -> Response:
@@ -27,8 +31,13 @@ def with_heartbeat(stream: AsyncIterator[str]) -> Any:
     return with_sse_keep_alive(stream, HEARTBEAT_S)
 
 
+@router.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    return await complete(await read_json(request), tenant_of(request), request)
+
+
 async def complete(body: Json, tenant: str, request: Request) -> Response:
     """vLLM's own `/v1/completions`, in the tenant's cache."""
-    with refusals():
+    with as_request_errors():
         asked = CompletionRequest.model_validate(confined(body, tenant))
         return await create_completion(asked, request) or Response(status_code=_CLIENT_LEFT)

@@ -12,9 +12,9 @@ from pathlib import Path
 from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
 from warmline.server.config import Config
-from warmline.server.context.database import StoreError
 from warmline.server.context.store import Store
 from warmline.server.context.workspace.files import Workspaces
+from warmline.server.database import StoreError
 from warmline.server.engine.installation import installation_problem, switching_to
 from warmline.server.engine.reaper import reaping
 from warmline.server.masking.formats import find_format
@@ -179,12 +179,10 @@ def _install(args: Namespace, config: Config, folder: Path) -> None:
         )
     args.warmline, args.warmline_gauges, args.warmline_drain = config, folder, Drain(args.shutdown_timeout)
     args.scheduler_cls = "warmline.scheduler.adapter.WarmlineScheduler"
-    args.middleware = [*args.middleware, "warmline.server.api.door.Door"]
+    args.middleware = [*args.middleware, "warmline.server.api.middleware.AuthMiddleware"]
     if config.mask.on_device:
-        args.logits_processors = [
-            *(args.logits_processors or ()),
-            "warmline.scheduler.processor:MaskProcessor",
-        ]
+        processor = "warmline.scheduler.processor:MaskProcessor"
+        args.logits_processors = [*(args.logits_processors or ()), processor]
     Settings(**config.scheduler.model_dump(), gauges=folder).to_environment()
 
 

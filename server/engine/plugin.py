@@ -16,8 +16,10 @@ from warmline.scheduler.gauges import read_gauges
 from warmline.server.api import conversations, inspection, routes, storage
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.tenants import tenant_for
+from warmline.server.backends.local import LocalBackend
 from warmline.server.config import Config
-from warmline.server.engine.generation import Engine
+from warmline.server.engine import http
+from warmline.server.engine.generation import VllmEngine
 from warmline.server.engine.ranks import Ranks
 from warmline.server.engine.selftest import SelfTest
 from warmline.server.masking.compiler import MaskCompiler
@@ -26,18 +28,19 @@ from warmline.server.masking.tables import TableBuilder
 from warmline.server.metrics import SchedulerCollector
 from warmline.server.planner.planner import Limits, Planner
 from warmline.server.planner.template import Template
-from warmline.server.runner import Runner
-from warmline.server.service import Service
+from warmline.server.serving.service import Service
 
 logger = logging.getLogger("vllm.warmline")
 
 
 class Plugin:
+    """The endpoint plugin, which wires all layers together."""
+
     name = "warmline"
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        for module in (routes, conversations, storage, inspection):
+        for module in (routes, http, conversations, storage, inspection):
             app.include_router(module.router)
         app.include_router(APIRouter(lifespan=app.state.args.warmline_drain.lifespan))
 
@@ -46,13 +49,12 @@ class Plugin:
         vllm_config = engine_client.vllm_config
         reasoning_parser = args.structured_outputs_config.reasoning_parser
         handler = versions.taking_token_ids(state.openai_serving_chat, args)
-        engine = Engine(handler, _limits(vllm_config), reasoning_parser, _ranks(vllm_config))
+        engine = VllmEngine(handler, _limits(vllm_config), reasoning_parser, _ranks(vllm_config))
 
         planner = compiler = markers = tables = None
         if template := _template(state.online_renderer):
-            call_format = (
-                find_format(template.source, args.tool_call_parser) if args.tool_call_parser else None
-            )
+            parser = args.tool_call_parser
+            call_format = find_format(template.source, parser) if parser else None
             compiler = MaskCompiler(call_format) if call_format else None
             stops = engine_client.model_config.try_get_generation_config().get("eos_token_id") or []
             stops = [stops] if isinstance(stops, int) else stops
@@ -66,26 +68,24 @@ class Plugin:
             )
             markers = [*call_format.markers, *(engine.think_tags or ())] if call_format else None
             if markers is not None and config.mask.on_device:
-                size, ends = (
-                    vllm_config.model_config.get_vocab_size(),
-                    {*stops, template.tokenizer.eos_token_id},
-                )
+                size, end = vllm_config.model_config.get_vocab_size(), template.tokenizer.eos_token_id
                 tokens = Vocabulary.from_tokenizer(template.tokenizer, size, markers).tokens
-                tables = TableBuilder(tokens, ends - {None})
+                tables = TableBuilder(tokens, {*stops, end} - {None})
             logger.info("Chat template: %s", planner.traits.describe())
         else:
             logger.warning("This model has no Jinja chat template, so its prompts are served plainly")
-        logger.info(
-            "Tool masks: %s",
-            f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format",
-        )
+        masks = f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format"
+        logger.info("Tool masks: %s", masks)
 
         if config.server.self_test:
             await SelfTest(engine_client, engine, planner, markers, tables).run()
 
         store, workspaces, state.recorder = args.warmline_files
-        state.warmline = Service(Runner(engine, config, planner, compiler, tables), config, store, workspaces)
+        local = LocalBackend(engine, config, planner, compiler, tables)
+        state.warmline = Service(local, config, store, workspaces)
         state.responses = ResponseStore(config.planner.responses_mb << 20)
+        state.warmline.conversations.stores.append(state.responses)
+        state.while_connected, state.with_heartbeat = http.while_connected, http.with_heartbeat
         state.tenants = {tenant_for(key): key for key in args.api_key or [envs.VLLM_API_KEY] if key}
         state.decode, state.block_tokens = planner and planner.encoder.decode, engine.limits.block
         state.read_gauges = partial(read_gauges, args.warmline_gauges)
@@ -116,11 +116,8 @@ def _ranks(vllm_config: Any) -> Ranks | None:
 def _template(online: Any) -> Template | None:
     """None where vLLM builds prompts in code, as for Harmony and Mistral's own tokenizer."""
     tokenizer, model = online.renderer.tokenizer, online.model_config
-    if (
-        online.use_harmony
-        or not isinstance(online.renderer, HfRenderer)
-        or not getattr(tokenizer, "is_fast", False)
-    ):
+    is_jinja = isinstance(online.renderer, HfRenderer) and not online.use_harmony
+    if not (is_jinja and getattr(tokenizer, "is_fast", False)):
         return None
     settings = versions.template_settings(online)
     source = resolve_chat_template(tokenizer, settings.chat_template, [], model_config=model)

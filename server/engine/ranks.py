@@ -9,6 +9,8 @@ _SLACK = 8  # requests; moving costs a whole prefill, so a small imbalance is ch
 
 
 class Ranks:
+    """The data-parallel rank of each conversation, and each rank's load."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self._running = [0] * count

@@ -16,16 +16,16 @@ from prometheus_client import REGISTRY, Counter, Histogram
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from warmline.kernels.grammar import piece
+from warmline.kernels.syntax import piece
 from warmline.scheduler import versions
 from warmline.scheduler.hints import Hints
-from warmline.server.backend import PromptMismatch
-from warmline.server.engine.generation import Engine, Job
-from warmline.server.engine.tap import Tap
+from warmline.server.backends.engine import Job, PromptMismatch
+from warmline.server.engine.generation import VllmEngine
+from warmline.server.engine.proxy import EngineProxy
 from warmline.server.masking.policy import NO_CALLS
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.planner.planner import Planner
-from warmline.server.turn import Message, Refusal, Turn
+from warmline.server.turn import Message, RequestError, Turn
 
 _SECONDS = 900  # for one check; a GPU may compile kernels at its first request
 _TENANT = "self-test"  # no key's hash has this form
@@ -58,7 +58,7 @@ class SelfTest:
     """The parts of a server that is about to start. It keeps nothing in the ledger or the inspector."""
 
     client: Any  # vLLM's
-    engine: Engine
+    engine: VllmEngine
     planner: Planner | None
     markers: list[str] | None  # None if masks are off
     tables: TableBuilder | None
@@ -103,16 +103,16 @@ class SelfTest:
         turn = Turn(said, tenant=_TENANT, sampling={"max_tokens": 1})
         try:
             tokens = self.planner.plan(turn, NO_CALLS, counting=True).tokens.tolist()
-        except Refusal:  # by a template that demands more than this
+        except RequestError:  # by a template that demands more than this
             return False
         if len(tokens) >= self.engine.limits.context:
             return False
         # The handler gets only the last message, so it can't arrive at these tokens by rendering.
         job = Job(replace(turn, messages=said[-1:]), NO_CALLS, tokens, Hints(_TENANT, is_probe=True), None)
-        tap = self.engine.tap(job)
-        async for _ in await self.engine.start(job, tap, None):
+        proxy = self.engine.proxy(job)
+        async for _ in await self.engine.start(job, proxy, None):
             pass
-        if tap.report.get("prompt") != tokens:
+        if proxy.report.get("prompt") != tokens:
             raise _Failed("the scheduler did not report the planned tokens")
         return True
 
@@ -125,8 +125,8 @@ class SelfTest:
             if table is None:
                 raise _Failed("no table was built")
         hints = replace(hints, grammar=grammar, markers=self.markers, covers_thinking=True, finite=on_device)
-        tap = await self._generate(hints, rank, 4, len(_WORD), table)
-        text = self.planner.encoder.decode(tap.generated[0]).strip()
+        proxy = await self._generate(hints, rank, 4, len(_WORD), table)
+        text = self.planner.encoder.decode(proxy.generated[0]).strip()
         if not text.startswith(_WORD):
             raise _Failed(f"only {_WORD!r} was allowed, and the model wrote {text!r}")
         return True
@@ -161,15 +161,15 @@ class SelfTest:
 
     async def _generate(
         self, hints: Hints, rank: int | None, length: int, output: int = 1, table: bytes | None = None
-    ) -> Tap:
+    ) -> EngineProxy:
         """A prompt of `length` tokens that mean nothing. The same conversation gets the same cache."""
-        tap = Tap(self.client, hints, None, None, table=table)
+        proxy = EngineProxy(self.client, hints, None, None, table=table)
         word = self.client.renderer.tokenizer.encode("a", add_special_tokens=False)[-1]
         prompt = tokens_input([word] * length, cache_salt=hints.conversation)
         params = SamplingParams(max_tokens=output, temperature=0, output_kind=RequestOutputKind.FINAL_ONLY)
-        async for _ in tap.generate(prompt, params, token_hex(8), data_parallel_rank=rank):
+        async for _ in proxy.generate(prompt, params, token_hex(8), data_parallel_rank=rank):
             pass
-        return tap
+        return proxy
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from secrets import token_hex
 
 from warmline.server.config import InspectorSettings
 from warmline.server.inspector.run import Run
-from warmline.server.inspector.sight import Landmark, Stretch
+from warmline.server.inspector.snapshot import Landmark, TokenSpan
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.memory import Chain, Charge, Meter, rechain
 from warmline.server.planner.miss import Difference
@@ -22,7 +22,10 @@ _TITLE = 80  # characters
 
 @dataclass(frozen=True)
 class Served:
-    """It shares its window with the turn before. The ledger can't stand in: it forgets what was cut."""
+    """The record of one turn, which shares its window with the turn before.
+
+    The ledger can't stand in: it forgets what was cut.
+    """
 
     id: str
     number: int
@@ -31,7 +34,7 @@ class Served:
     report: Report
     first_token_s: float | None
     mask: Json
-    stretches: Chain[Stretch] | None
+    spans: Chain[TokenSpan] | None
     landmarks: Chain[Landmark] | None
     difference: Difference | None
     charge: Charge
@@ -39,6 +42,8 @@ class Served:
 
 @dataclass
 class Totals:
+    """The sums over a conversation's or a tenant's turns."""
+
     turns: int = 0
     prompt: int = 0
     cached: int = 0
@@ -58,6 +63,8 @@ class Totals:
 
 @dataclass
 class Conversation:
+    """The records of one conversation."""
+
     id: str
     title: str = ""
     totals: Totals = field(default_factory=Totals)
@@ -76,6 +83,8 @@ class Account:
 
 
 class Records:
+    """The accounts of all tenants."""
+
     def __init__(self, settings: InspectorSettings) -> None:
         self._settings, self.meter = settings, Meter()
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
@@ -128,19 +137,12 @@ class Records:
         self, run: Run, mask: Mask, usage: Usage, report: Report, conversation: Conversation
     ) -> Served:
         last = conversation.turns[-1] if conversation.turns else None
-        stretches = landmarks = None
-        if sight := run.sight:
-            stretches = rechain(
-                last.stretches if last else None,
-                sight.stretches,
-                self.meter,
-                lambda one: 150 + 4 * len(one.tokens),
-            )
-            landmarks = rechain(
-                last.landmarks if last else None,
-                sight.landmarks,
-                self.meter,
-                lambda one: 150 + one.text.__sizeof__(),
+        spans = marks = None
+        if snapshot := run.snapshot:
+            before = (last.spans, last.landmarks) if last else (None, None)
+            spans = rechain(before[0], snapshot.spans, self.meter, lambda one: 150 + 4 * len(one.tokens))
+            marks = rechain(
+                before[1], snapshot.landmarks, self.meter, lambda one: 150 + one.text.__sizeof__()
             )
         allowed = dict.fromkeys(tool.name for tool in mask.tools)
         masked = [name for name in run.defined if name not in allowed]
@@ -153,8 +155,8 @@ class Records:
             report=report,
             first_token_s=run.first_token_at and run.first_token_at - run.began,
             mask={"mode": mask.mode, "allowed": list(allowed), "masked": masked, "states": dict(mask.states)},
-            stretches=stretches,
-            landmarks=landmarks,
-            difference=sight.difference if sight else None,
+            spans=spans,
+            landmarks=marks,
+            difference=snapshot.difference if snapshot else None,
             charge=Charge(self.meter, size),
         )

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from warmline.server.inspector.sight import Sight
+from warmline.server.inspector.snapshot import PromptSnapshot
 
 
 @dataclass(eq=False)
 class Run:
+    """One run of the model while it is under way."""
+
     conversation: str = ""
     began: float = field(default_factory=time.monotonic)
     tokens: int | None = None  # in its prompt
@@ -16,4 +18,4 @@ class Run:
     has_begun: Callable[[], bool] = lambda: False  # to make tokens
     first_token_at: float | None = None
     defined: tuple[str, ...] = ()  # the tools in its prompt
-    sight: Sight | None = None
+    snapshot: PromptSnapshot | None = None

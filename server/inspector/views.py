@@ -8,7 +8,7 @@ import numpy as np
 
 from warmline.server.context.health import HEALTHY
 from warmline.server.inspector.records import Account, Conversation, Served, Totals
-from warmline.server.inspector.sight import Decode, segments
+from warmline.server.inspector.snapshot import Decode, segments
 from warmline.server.planner.memory import unchain
 from warmline.server.planner.miss import ADVICE, lost_tokens
 from warmline.server.turn import Json
@@ -77,10 +77,10 @@ def figures(turn: Served) -> Json:
 
 def window(turn: Served, decode: Decode) -> Json | None:
     """None if its text is not kept. It decodes the whole prompt, so it is not for the event loop."""
-    if turn.stretches is None:
+    if turn.spans is None:
         return None
     return {
-        "segments": segments(unchain(turn.stretches), unchain(turn.landmarks), decode),
+        "segments": segments(unchain(turn.spans), unchain(turn.landmarks), decode),
         "difference": turn.difference and asdict(turn.difference),
     }
 

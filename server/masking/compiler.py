@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from warmline.kernels.automaton import Automaton
-from warmline.kernels.grammar import Grammar, build, piece
+from warmline.kernels.grammar import build
+from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Scan, Seq, piece
 from warmline.server.masking.formats import GAP, TAG_KEY, CallFormat, Tags, spaced
 from warmline.server.masking.patterns import PatternCompiler
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.schema import Compiled, compile_schema
-from warmline.server.turn import Json, Refusal, Tool
+from warmline.server.turn import Json, RequestError, Tool
 
 PATTERN_SECONDS = 5.0  # for all new patterns of one request
 FINITE_DEPTH = 5
@@ -19,6 +20,8 @@ FINITE_DEPTH = 5
 
 @dataclass(frozen=True)
 class Thinking:
+    """The tags around a model's reasoning."""
+
     start: str
     end: str
     begun: bool  # the prompt has already written `start`
@@ -26,14 +29,16 @@ class Thinking:
 
 @dataclass(frozen=True)
 class ReplyGrammar:
-    grammar: Grammar
+    """The grammar of a whole reply, and what it leaves to check."""
+
+    grammar: Piece
     prefill: str  # the part of an assistant prefill that lies inside the grammar
     unchecked: dict[str, Json]  # by tool, the schemas to check afterwards because the grammar is wider
     finite: bool
 
 
 class MaskCompiler:
-    """Compiles each tool once. A new subset of known tools only lists them. For one thread at a time."""
+    """A compiler of masks to grammars, which compiles each tool once. For one thread at a time."""
 
     def __init__(self, call_format: CallFormat, patterns: PatternCompiler | None = None) -> None:
         self.format = call_format
@@ -65,37 +70,37 @@ class MaskCompiler:
         ways: list[Grammar] = []
         if mask.tools:
             free = mask.mode == "auto" and answer is None and not form.anchored
-            ways.append(
-                ["seq", ["scan", form.opener, avoid, False] if free else spaced(f"~{form.opener}"), calls]
-            )
+            ways.append(Seq(Scan(form.opener, avoid) if free else spaced(f"~{form.opener}"), calls))
         if mask.mode != "required":
-            text = ["scan", None, [form.opener, *avoid], form.anchored]
-            ways.append(text if answer is None else ["seq", GAP, self._answer(answer, checked_later)])
-        reply: Grammar = ["alt", *ways]
+            text = Scan(None, [form.opener, *avoid], anchored=form.anchored)
+            ways.append(text if answer is None else Seq(GAP, self._answer(answer, checked_later)))
+        reply: Grammar = Alt(*ways)
         if thinking:
-            thought = ["scan", thinking.end, [] if form.anchored else [form.opener], False]
-            before = thought if thinking.begun else ["alt", "", ["seq", GAP, thinking.start, thought]]
-            reply = ["seq", before, reply]
+            thought = Scan(thinking.end, [] if form.anchored else [form.opener])
+            before = thought if thinking.begun else Alt("", Seq(GAP, thinking.start, thought))
+            reply = Seq(before, reply)
 
         grammar = piece(reply)
         prefill = "" if thinking and thinking.begun else self._open_call(prefill)
         if prefill:
             automaton = Automaton()
             if automaton.step(automaton.start(build(grammar)), prefill.encode()) is None:
-                raise Refusal("the last assistant message begins a tool call that is not allowed", "messages")
+                raise RequestError(
+                    "the last assistant message begins a tool call that is not allowed", "messages"
+                )
         relaxed = [tool for tool in mask.tools if arguments[tool.name].relaxed]
         return ReplyGrammar(grammar, prefill, {tool.name: tool.parameters or {} for tool in relaxed}, finite)
 
     def _calls(self, arguments: dict[str, Compiled], most: int | None) -> Grammar:
         form = self.format
         # Tools with equal arguments share what follows their names.
-        names: dict[str, list[str]] = {}
+        names: dict[Piece, list[str]] = {}
         for name, compiled in arguments.items():
-            names.setdefault(compiled.grammar[1], []).append(name)
-        tools = [["seq", ["alt", *same], spaced(form.after), ["piece", text]] for text, same in names.items()]
-        call = ["seq", spaced(form.before), ["alt", *tools], spaced(form.closer)]
-        calls = ["repeat", call, spaced(form.between or ""), 1, most if form.between else 1]
-        return ["seq", spaced(form.first), calls, spaced(form.last), GAP]
+            names.setdefault(compiled.grammar, []).append(name)
+        tools = [Seq(Alt(*same), spaced(form.after), shared) for shared, same in names.items()]
+        call = Seq(spaced(form.before), Alt(*tools), spaced(form.closer))
+        calls = Repeat(call, between=spaced(form.between or ""), least=1, most=most if form.between else 1)
+        return Seq(spaced(form.first), calls, spaced(form.last), GAP)
 
     def _arguments(self, tool: Tool, finite: bool) -> Compiled:
         if finite:
@@ -106,13 +111,13 @@ class MaskCompiler:
             json.dumps(schema | {"type": "object", "nullable": False}), bool(tool.strict), True
         )
         if tool.strict and compiled.relaxed:
-            raise Refusal(f"tool {tool.name!r} is strict, but at {compiled.relaxed[0]}", "tools")
+            raise RequestError(f"tool {tool.name!r} is strict, but at {compiled.relaxed[0]}", "tools")
         return compiled
 
     def _answer(self, schema: Json, checked_later: bool) -> Grammar:
         compiled = self._schema(json.dumps(schema), True, False)
         if compiled.relaxed and not checked_later:
-            raise Refusal(
+            raise RequestError(
                 f"response_format can't be used with tools: at {compiled.relaxed[0]}", "response_format"
             )
         return compiled.grammar
@@ -130,24 +135,16 @@ class MaskCompiler:
 @lru_cache
 def _finite_arguments(tags: Tags | None) -> Compiled:
     """Any arguments. Each level of nesting doubles the states, so spacing and counting are kept simple."""
-    space, string = ["regex", " ?"], ["seq", '"', ["characters", 0, None], '"']
-    number, comma = (
-        ["regex", r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"],
-        ["seq", ",", space],
-    )
+    space, string = Regex(" ?"), Seq('"', Characters(), '"')
+    number, comma = Regex(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?"), Seq(",", space)
     root: Grammar = ""
-    rules: dict[str, Grammar] = {"0": ["alt", string, number, "true", "false", "null"]}
+    rules: dict[str, Grammar] = {"0": Alt(string, number, "true", "false", "null")}
     for depth in range(FINITE_DEPTH):
-        value = ["rule", str(depth)]
-        root = ["seq", "{", ["repeat", ["seq", string, ":", space, value], comma, 0, None], "}"]
-        rules[str(depth + 1)] = [
-            "alt",
-            ["rule", "0"],
-            root,
-            ["seq", "[", ["repeat", value, comma, 0, None], "]"],
-        ]
+        value = Rule(str(depth))
+        root = Seq("{", Repeat(Seq(string, ":", space, value), between=comma), "}")
+        rules[str(depth + 1)] = Alt(Rule("0"), root, Seq("[", Repeat(value, between=comma), "]"))
     if tags:
-        text = ["scan", tags.value_end, [], False]
-        member = ["seq", tags.key_start, TAG_KEY, spaced(tags.value_start), text, GAP]
-        root = ["repeat", member, "", 0, None]
+        text = Scan(tags.value_end)
+        member = Seq(tags.key_start, TAG_KEY, spaced(tags.value_start), text, GAP)
+        root = Repeat(member)
     return Compiled(piece(root, rules), ("#: any object",))

@@ -6,10 +6,10 @@ In a row's texts, `~` stands for a little white space, or none.
 import re
 from dataclasses import dataclass
 
-from warmline.kernels.grammar import Grammar
+from warmline.kernels.syntax import Grammar, Regex, Seq
 
-GAP: Grammar = ["regex", r" ?|\n{1,2}[ \t]{0,24}"]
-TAG_KEY: Grammar = ["regex", r"[^<>\s]+"]  # with a bound on its length, outlines runs out of memory
+GAP: Grammar = Regex(r" ?|\n{1,2}[ \t]{0,24}")
+TAG_KEY: Grammar = Regex(r"[^<>\s]+")  # with a bound on its length, outlines runs out of memory
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class Tags:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A reply's calls are: opener, first, each call joined by `between`, last.
+    """How one family of models writes calls.
 
+    A reply's calls are: opener, first, each call joined by `between`, last.
     A call is: before, name, after, arguments, closer.
     """
 
@@ -138,7 +139,7 @@ def find_format(template: str, parser: str | None = None) -> CallFormat | None:
 
 def spaced(text: str) -> Grammar:
     parts = [GAP if part == "~" else part for part in re.split("(~)", text) if part]
-    return parts[0] if len(parts) == 1 else ["seq", *parts]
+    return parts[0] if len(parts) == 1 else Seq(*parts)
 
 
 def spaced_regex(text: str) -> str:

@@ -23,6 +23,8 @@ _ESCAPES = dict(zip(b'"\\\b\f\n\r\t', b'"\\bfnrt', strict=True))
 
 
 class PatternCompiler:
+    """A compiler of schemas' patterns, in a process that can be killed."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from warmline.server.config import Config, Machine, MachineState, Rule, ToolPolicy
-from warmline.server.turn import Message, Mode, Refusal, Tool, Turn
+from warmline.server.turn import Message, Mode, RequestError, Tool, Turn
 
 
 @dataclass(frozen=True)
 class Mask:
+    """The calls that one reply may make."""
+
     mode: Mode
     tools: tuple[Tool, ...]  # empty exactly when the mode is "none"
     max_calls: int
@@ -27,7 +29,7 @@ def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
     try:
         config.check_policy(asked, "warmline.tools")
     except ValueError as error:
-        raise Refusal(str(error), "warmline.tools") from None
+        raise RequestError(str(error), "warmline.tools") from None
     defined = {tool.name for tool in turn.tools}
     _check_defined(turn.choice.names or (), defined, "tool_choice")
     for key, patterns in (("allow", asked.allow or ()), ("deny", asked.deny)):
@@ -52,9 +54,9 @@ def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
     requires = next((source for source, mode in modes.items() if mode == "required"), None)
     forbids = next((source for source, mode in modes.items() if mode == "none"), None)
     if requires and forbids:
-        raise Refusal(f"{requires} requires a tool call, but {forbids} forbids one", "tool_choice")
+        raise RequestError(f"{requires} requires a tool call, but {forbids} forbids one", "tool_choice")
     if requires and not tools:
-        raise Refusal(f"{requires} requires a tool call, but no tool is allowed", "tool_choice")
+        raise RequestError(f"{requires} requires a tool call, but no tool is allowed", "tool_choice")
     mode: Mode = "required" if requires else "none" if forbids or not tools else "auto"
     single = turn.choice.named or not turn.choice.parallel
     expressible = mode == turn.choice.mode and (turn.choice.named or len(tools) == len(turn.tools))
@@ -71,16 +73,13 @@ def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
 def _check_defined(names: Iterable[str], defined: set[str], place: str) -> None:
     for name in names:
         if name not in defined:
-            raise Refusal(f"{place} names the tool {name!r}, which is not in tools", place)
+            raise RequestError(f"{place} names the tool {name!r}, which is not in tools", place)
 
 
 def _matches(patterns: Sequence[str], name: str, config: Config) -> bool:
-    return any(
-        _matches(config.groups[pattern[1:]], name, config)
-        if pattern[:1] == "@"
-        else fnmatchcase(name, pattern)
-        for pattern in patterns
-    )
+    groups = (config.groups[pattern[1:]] for pattern in patterns if pattern[:1] == "@")
+    own = (pattern for pattern in patterns if pattern[:1] != "@")
+    return any(fnmatchcase(name, one) for one in own) or any(_matches(one, name, config) for one in groups)
 
 
 def _permits(rule: Rule, name: str, config: Config) -> bool:
@@ -92,10 +91,8 @@ def current_state(machine: Machine, messages: Sequence[Message], config: Config)
     """Replay the history. Nothing is stored, so retries, branches and restarts agree."""
     name = machine.start
     for kinds, tool in _events(messages):
-        moves = machine.states[name].next
-        name = next(
-            (move.to for move in moves if move.on in kinds and _matches(move.tools, tool, config)), name
-        )
+        moves = (move for move in machine.states[name].next if move.on in kinds)
+        name = next((move.to for move in moves if _matches(move.tools, tool, config)), name)
     return name, machine.states[name]
 
 

@@ -19,6 +19,8 @@ _DECODER = json.JSONDecoder()
 
 
 class CallReader:
+    """A reader that parts one reply's output into text and calls."""
+
     def __init__(self, call_format: CallFormat, tools: Sequence[Tool], prefill: str = "") -> None:
         self._format = call_format
         self._schemas = {tool.name: tool.parameters or {} for tool in tools}

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 from urllib.parse import unquote
 
-from warmline.kernels.grammar import Grammar, number_range, piece
+from warmline.kernels import syntax
+from warmline.kernels.grammar import number_range
+from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Scan, Seq, piece
 from warmline.server.masking.formats import GAP, TAG_KEY, Tags, spaced
 from warmline.server.masking.patterns import PatternCompiler
 from warmline.server.masking.validation import is_valid
+from warmline.server.shapes import without
 from warmline.server.turn import Json
 
 MAX_NODES = 20_000
@@ -30,7 +33,9 @@ _COMMA = spaced(",~")
 
 @dataclass(frozen=True)
 class Compiled:
-    grammar: Grammar
+    """A schema as a grammar."""
+
+    grammar: Piece
     relaxed: tuple[str, ...]  # "place: reason" for each thing that the grammar lets through
 
 
@@ -46,16 +51,16 @@ def compile_schema(
     If `closed`, an object that declares properties gets no others, unless it asks for them.
     """
     compiler = _Compiler(schema, patterns, deadline, closed)
-    root = compiler.value(schema, "#", tags=tags) if tags else compiler.value(schema, "#")
+    root = compiler.value(schema, "#", tags=tags)
     return Compiled(piece(root, compiler.rules), tuple(dict.fromkeys(compiler.relaxed)))
 
 
 def _any_json() -> Grammar:
-    value, string = ["rule", "any"], ["seq", '"', ["characters", 0, None], '"']
-    members = ["repeat", ["seq", string, spaced(":~"), value], _COMMA, 0, None]
-    array = ["seq", "[", GAP, ["repeat", value, _COMMA, 0, None], GAP, "]"]
-    kinds = [["seq", "{", GAP, members, GAP, "}"], array, string, ["regex", _NUMBER], "true", "false", "null"]
-    return piece(value, {"any": ["alt", *kinds]})
+    value, string = Rule("any"), Seq('"', Characters(), '"')
+    members = Repeat(Seq(string, spaced(":~"), value), between=_COMMA)
+    array = Seq("[", GAP, Repeat(value, between=_COMMA), GAP, "]")
+    kinds = Alt(Seq("{", GAP, members, GAP, "}"), array, string, Regex(_NUMBER), "true", "false", "null")
+    return piece(value, {"any": kinds})
 
 
 ANY = _any_json()
@@ -78,7 +83,7 @@ class _Compiler:
             ways = [way for branch in branches for way in self._ways(branch, place, end, tags)]
             if not ways:
                 raise _Unsupported("no value is valid")
-            return ways[0] if len(ways) == 1 else ["alt", *ways]
+            return ways[0] if len(ways) == 1 else Alt(*ways)
         except _Unsupported as reason:
             self.relaxed.append(f"{place}: {reason}")
         except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError):
@@ -87,14 +92,14 @@ class _Compiler:
             self._depth -= 1
         if self._depth == 0 and self._root.get("type") == "object":
             return self._object({}, place, tags)
-        return ["scan", end, [], False] if end else ANY
+        return Scan(end) if end else ANY
 
     def _rule(self, reference: str) -> Grammar:
         if reference not in self.rules:
             target = self._resolve(reference)
             self.rules[reference] = ANY  # stands in while the rule refers to itself
             self.rules[reference] = self.value({"allOf": [target]}, reference)
-        return ["rule", reference]
+        return Rule(reference)
 
     def _resolve(self, reference: str) -> Any:
         if reference != "#" and not reference.startswith("#/"):
@@ -126,8 +131,7 @@ class _Compiler:
             ):
                 self.relaxed.append(f"{place}: the branches of oneOf may overlap")
             factors.append(options)
-        own = {key: value for key, value in schema.items() if key not in ("$ref", "allOf", "anyOf", "oneOf")}
-        branches = [own]
+        branches = [without(schema, "$ref", "allOf", "anyOf", "oneOf")]
         for factor in factors:
             self._spend(len(branches) * len(factor))
             branches = [_merge(first, second) for first in branches for second in factor]
@@ -142,7 +146,7 @@ class _Compiler:
         if (values := _values(schema)) is not None:
             if tags:
                 raise _Unsupported("enum can't be enforced on all arguments at once")
-            rest = {key: value for key, value in schema.items() if key not in ("enum", "const")}
+            rest = without(schema, "enum", "const")
             valid = [value for value in values if is_valid(value, rest, self._root)]
             return [text + end for value in valid for text in _spellings(value, bare=bool(end))]
         for keyword in _UNENFORCED:
@@ -157,10 +161,10 @@ class _Compiler:
                 case "string" if end:
                     if schema.keys() & {"pattern", "minLength", "maxLength"}:
                         self.relaxed.append(f"{place}: this call format can't bound a string argument")
-                    ways.append(["scan", end, [], False])
+                    ways.append(Scan(end))
                     continue
                 case "string":
-                    way = ["seq", '"', self._characters(schema, place), '"']
+                    way = Seq('"', self._characters(schema, place), '"')
                 case "object":
                     way = self._object(schema, place, tags)
                 case "array":
@@ -168,10 +172,10 @@ class _Compiler:
                 case "number" | "integer":
                     way = _number(schema, kind == "integer")
                 case "boolean":
-                    way = ["alt", "true", "false"]
+                    way = Alt("true", "false")
                 case _:
                     way = "null"
-            ways.append(["seq", way, end] if end else way)
+            ways.append(Seq(way, end) if end else way)
         return ways
 
     def _characters(self, schema: Json, place: str) -> Grammar:
@@ -180,10 +184,10 @@ class _Compiler:
             try:
                 if time.monotonic() > self._deadline:
                     raise ValueError("the request's time for compiling patterns is spent")
-                return ["dfa", self._patterns.compile(str(pattern), least, most)]
+                return syntax.Dfa(self._patterns.compile(str(pattern), least, most))
             except ValueError as error:
                 self.relaxed.append(f"{place}: pattern can't be enforced: {error}")
-        return ["characters", least, most]
+        return Characters(least, most)
 
     def _array(self, schema: Json, place: str) -> Grammar:
         least, most = _counts(schema, "minItems", "maxItems")
@@ -199,18 +203,14 @@ class _Compiler:
         leading = leading[:most]
         item = ANY if items is False else self.value(items, f"{place}/items")
         if not leading:
-            return ["seq", "[", GAP, ["repeat", item, _COMMA, least, most], GAP, "]"]
+            return Seq("[", GAP, Repeat(item, between=_COMMA, least=least, most=most), GAP, "]")
         more = None if most is None else most - len(leading)
-        body: Grammar = ["repeat", ["seq", _COMMA, item], "", max(least - len(leading), 0), more]
+        body: Grammar = Repeat(Seq(_COMMA, item), least=max(least - len(leading), 0), most=more)
         for index in reversed(range(len(leading))):
-            body = [
-                "seq",
-                _COMMA if index else "",
-                self.value(leading[index], f"{place}/prefixItems/{index}"),
-                body,
-            ]
-            body = body if index < least else ["alt", body, ""]
-        return ["seq", "[", GAP, body, GAP, "]"]
+            item = self.value(leading[index], f"{place}/prefixItems/{index}")
+            body = Seq(_COMMA if index else "", item, body)
+            body = body if index < least else Alt(body, "")
+        return Seq("[", GAP, body, GAP, "]")
 
     def _object(self, schema: Json, place: str, tags: Tags | None) -> Grammar:
         declared, required = schema.get("properties") or {}, schema.get("required") or []
@@ -229,23 +229,23 @@ class _Compiler:
         def member(key: Grammar, value: Any, path: str) -> Grammar:
             grammar = self.value(value, f"{place}/{path}", end=end)
             if tags:
-                return ["seq", tags.key_start, key, spaced(tags.value_start), grammar, GAP]
-            return ["seq", '"', key, '":', GAP, grammar]
+                return Seq(tags.key_start, key, spaced(tags.value_start), grammar, GAP)
+            return Seq('"', key, '":', GAP, grammar)
 
         members = []
         for name, value in properties.items():
             if value is not False or name in required:
                 spellings = [text[1:-1] for text in _spellings(name, bare=False)]
-                key = name if tags else spellings[0] if len(spellings) == 1 else ["alt", *spellings]
-                members.append([member(key, value, f"properties/{name}"), name in required])
+                key = name if tags else spellings[0] if len(spellings) == 1 else Alt(*spellings)
+                members.append((member(key, value, f"properties/{name}"), name in required))
         other = None
         # Between tags a free key can't be told from a declared one, so only a free-form object has them.
         if extra is not False and not (tags and properties):
-            free = ["key", list(properties)] if properties else ["characters", 0, None]
+            free = syntax.Key(list(properties)) if properties else Characters()
             other = member(TAG_KEY if tags else free, extra, "additionalProperties")
         if tags:
-            return ["bag", members, other, ""]
-        return ["seq", "{", GAP, ["bag", members, other, _COMMA], GAP, "}"]
+            return syntax.Bag(members, other, "")
+        return Seq("{", GAP, syntax.Bag(members, other, _COMMA), GAP, "}")
 
 
 def _types(schema: Json) -> list[str]:
@@ -281,20 +281,20 @@ def _is_number(value: Any) -> TypeGuard[float]:
 
 
 def _number(schema: Json, integer: bool) -> Grammar:
-    def bound(closed: str, exclusive: str, inward: int) -> list[Any] | None:
+    def bound(closed: str, exclusive: str, inward: int) -> tuple[str, bool] | None:
         # In draft 4 the exclusive keyword is a flag on the other one.
         bounds = [(schema.get(closed), schema.get(exclusive) is True), (schema.get(exclusive), True)]
         given = [(value * inward, flag) for value, flag in bounds if _is_number(value)]
-        return [repr(max(given)[0] * inward), max(given)[1]] if given else None
+        return (repr(max(given)[0] * inward), max(given)[1]) if given else None
 
     low, high = bound("minimum", "exclusiveMinimum", 1), bound("maximum", "exclusiveMaximum", -1)
     if low is None and high is None:
-        return ["regex", _INTEGER if integer else _NUMBER]
+        return Regex(_INTEGER if integer else _NUMBER)
     numbers = number_range(low, high, integer)
     inverted = numbers.low is not None and numbers.high is not None and numbers.low > numbers.high
     if inverted or not any(numbers.expand("")):
         raise _Unsupported("no number is within its bounds")
-    return ["range", low, high, integer]
+    return syntax.Range(low, high, integer)
 
 
 def _merge(first: Json, second: Json) -> Json:
@@ -305,10 +305,7 @@ def _merge(first: Json, second: Json) -> Json:
         if a == b:
             continue
         if key == "type":
-            sides = [
-                {*kinds, *(["integer"] if "number" in kinds else [])}
-                for kinds in map(_types, (first, second))
-            ]
+            sides = [{*own, "integer"} if "number" in own else {*own} for own in map(_types, (first, second))]
             merged[key] = sorted(sides[0] & sides[1])
         elif key == "required":
             merged[key] = list(dict.fromkeys(a + b))

@@ -10,8 +10,8 @@ from multiprocessing.pool import AsyncResult
 
 from cachetools import LRUCache
 
-from warmline.kernels.grammar import Grammar
 from warmline.kernels.guide import Guides
+from warmline.kernels.syntax import Grammar
 from warmline.kernels.vocabulary import Vocabulary
 
 MAX_TABLE_BYTES = 32 << 20  # a worker unpacks a new table within a step

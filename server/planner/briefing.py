@@ -4,16 +4,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner.view import Annotator, Note, View
-from warmline.server.turn import Briefing, Change, Message, Turn
+from warmline.server.turn import Briefing, Message, Turn
 
 _SHORT = 1000  # characters; a section this short is said again whole
 
 
 def opened(view: View, briefing: Briefing) -> View:
     """It follows the tools, so conversations with different memories still share the client's head."""
-    note = Note(0, briefing.text, Change("workspace_in_head", briefing.workspace), 0)
-    return replace(view, notes=(*[note] * bool(note.text), *view.notes), briefed=briefing)
+    note = Note(0, briefing.text, Change(ChangeKind.WORKSPACE_IN_HEAD, briefing.workspace), 0)
+    return replace(view, notes=(note, *view.notes) if note.text else view.notes, briefed=briefing)
 
 
 def inlined(turn: Turn) -> Turn:
@@ -27,7 +28,7 @@ def inlined(turn: Turn) -> Turn:
         turn,
         messages=(*head[:-1], last, *turn.history),
         briefing=Briefing(briefing.workspace),
-        changes=(*turn.changes, Change("workspace_in_head", briefing.workspace)),
+        changes=(*turn.changes, Change(ChangeKind.WORKSPACE_IN_HEAD, briefing.workspace)),
         breakpoints=tuple(
             replace(mark, message=mark.message + (not head and mark.message >= 0))
             for mark in turn.breakpoints
@@ -38,14 +39,14 @@ def inlined(turn: Turn) -> Turn:
 def updated(annotator: Annotator, view: View, briefing: Briefing, history: Sequence[Message]) -> View:
     if briefing != view.briefed:
         if text := "\n\n".join(_edits(view.briefed, briefing)):
-            view = annotator.note(view, text, "workspace_edit_appended", briefing.workspace)
+            view = annotator.note(view, text, ChangeKind.WORKSPACE_EDIT_APPENDED, briefing.workspace)
         withdraws = bool(_missing(view.briefed.text, briefing.text))
         view = replace(view, briefed=briefing, private=view.private or withdraws)
     if briefing.every and (items := briefing.sections.get(briefing.recited)):
         steps = sum(message.role == "assistant" for message in history)
         if steps // briefing.every > view.recitals:
             # It counts no tokens, or recitations alone would have a long task rendered afresh.
-            change = Change("tasks_recited", briefing.workspace)
+            change = Change(ChangeKind.TASKS_RECITED, briefing.workspace)
             note = Note(annotator.position, f"{briefing.recited}:\n{items}", change, 0)
             view = replace(view, notes=(*view.notes, note), recitals=steps // briefing.every)
     return view

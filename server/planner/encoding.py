@@ -25,6 +25,8 @@ _BREAK = "\ufdd0\ufdd1"
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Piece:
+    """Part of a prompt, as text and as tokens."""
+
     text: str
     tokens: "array[int]"
     charge: Charge
@@ -32,6 +34,8 @@ class Piece:
 
 
 class Encoder:
+    """The tokenizer, with a cache of the pieces that are in use."""
+
     def __init__(self, tokenizer: Any, traits: Traits, meter: Meter) -> None:
         self._backend = _own_backend(tokenizer)
         self._meter = meter
@@ -73,11 +77,9 @@ class Encoder:
         pieces = []
         for start, end in pairwise(cuts):
             if start < end:
-                key = (tenant, text[start:end])
-                piece = self._pieces.get(key) or self._pieces.setdefault(
-                    key, self.piece(key[1], self.tokens(key[1]))
-                )
-                pieces.append(piece)
+                own = text[start:end]
+                piece = self._pieces.get((tenant, own)) or self.piece(own, self.tokens(own))
+                pieces.append(self._pieces.setdefault((tenant, own), piece))
         return pieces
 
     def piece(self, text: str, tokens: Iterable[int], generated: str = "") -> Piece:
@@ -90,14 +92,11 @@ class Encoder:
 
     def as_text(self, message: Message) -> Message:
         """The message with its control tokens defused; the same object if it has none."""
-        markers = self._frames_and_tags if message.role == "tool" else self._frames
+        strictest = self._frames_and_tags
+        markers = strictest if message.role == "tool" else self._frames
         parts, reasoning = _defuse(message.parts, markers), _defuse(message.reasoning, markers)
         calls = tuple(
-            replace(
-                call,
-                name=_defuse(call.name, markers),
-                arguments=_defuse(call.arguments, self._frames_and_tags),
-            )
+            replace(call, name=_defuse(call.name, markers), arguments=_defuse(call.arguments, strictest))
             for call in message.calls
         )
         name = _defuse(message.name, markers)

@@ -17,6 +17,8 @@ _SEPARATORS = (r"(?<=\n\n)(?!\n)", r"(?<=\n)(?!\n)", r"(?<=[.!?] )|(?<=[。！�
 
 @dataclass(frozen=True)
 class Layout:
+    """A head as it is put in the prompt."""
+
     system: tuple[Message, ...]
     tools: tuple[Tool, ...]
     moved: str = ""  # what the first system message lost
@@ -31,6 +33,8 @@ class _Family:
 
 
 class Layouts:
+    """What has been learned of each tenant's heads."""
+
     def __init__(self, traits: Traits, count_tokens: Callable[[str], int]) -> None:
         self._traits, self._count_tokens = traits, count_tokens
         self._families: defaultdict[str, list[_Family]] = defaultdict(list)

@@ -15,7 +15,7 @@ from warmline.server.turn import Message, Tool, Turn, digest
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One turn. It shares its history and its tokens with the turn before."""
+    """A turn that was served. It shares its history and its tokens with its parent."""
 
     id: str  # of the reply
     tenant: str
@@ -89,7 +89,7 @@ class Lineage:
 
 
 class Ledger:
-    """Keys are hashes that start from the tenant and the end user, so no look-up can cross to another."""
+    """The turns that were served. Its keys start from the tenant and the end user, so no look-up crosses."""
 
     def __init__(self, limit_bytes: int) -> None:
         self.meter = Meter()
@@ -119,9 +119,8 @@ class Ledger:
         if turn.conversation:
             keys += _conversation_keys(lineage)
         self._entries[entry], self._by_history[entry.history] = keys, entry
-        self._shared.update(
-            key for key in keys if self._index.get(key, entry).conversation != entry.conversation
-        )
+        others = (key for key in keys if self._index.get(key, entry).conversation != entry.conversation)
+        self._shared.update(others)
         self._index.update(dict.fromkeys(keys, entry))
         while self.meter.used > self._limit and self._entries:
             self._forget(next(iter(self._entries)))
@@ -136,9 +135,7 @@ class Ledger:
 
     def forget(self, tenant: str, conversation: str) -> bool:
         """False if no turn of it was known."""
-        own = [
-            entry for entry in self._entries if entry.conversation == conversation and entry.tenant == tenant
-        ]
+        own = [one for one in self._entries if (one.tenant, one.conversation) == (tenant, conversation)]
         for entry in own:
             self._forget(entry)
         return bool(own)

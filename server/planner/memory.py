@@ -9,11 +9,13 @@ T = TypeVar("T")
 
 @dataclass
 class Meter:
+    """A count of the bytes that are alive."""
+
     used: int = 0
 
 
 class Charge:
-    """Counts on a meter for as long as something refers to it, so shared data counts once."""
+    """Bytes on a meter, for as long as something refers to them, so shared data counts once."""
 
     __slots__ = ("_meter", "_size")
 

@@ -4,19 +4,16 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Literal
 
 import numpy as np
 
+from warmline.server.changes import ChangeKind
 from warmline.server.planner.encoding import flatten
 from warmline.server.planner.ledger import Entry, Lineage
 from warmline.server.planner.memory import unchain
 from warmline.server.planner.view import View
+from warmline.server.reply import Cause, Miss
 from warmline.server.turn import Message
-
-Cause = Literal[
-    "cold", "evicted", "system_changed", "tools_changed", "messages_changed", "template", "reduced"
-]
 
 ADVICE: dict[str, str] = {
     "cold": "A first turn has to be computed. Begin all conversations with the same instructions and tools.",
@@ -30,15 +27,8 @@ ADVICE: dict[str, str] = {
 
 _QUOTED = 32  # tokens on each side of a difference
 _SHOWN = 200  # characters of them
-_REDUCTIONS = ("result_offloaded", "arguments_offloaded", "reasoning_cleared")
+_REDUCTIONS = (ChangeKind.RESULT_OFFLOADED, ChangeKind.ARGUMENTS_OFFLOADED, ChangeKind.REASONING_CLEARED)
 _CUE_TOKENS = 32  # more than any template puts between a history and its reply
-
-
-@dataclass(frozen=True)
-class Miss:
-    cause: Cause
-    where: str
-    tokens: int
 
 
 def lost_tokens(miss: Miss | None) -> int:
@@ -132,16 +122,15 @@ def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") 
             return because("tools_changed", _first_tool(lineage, earlier))
     old, new = _first_changed(earlier, lineage)
     if old and new:
-        if (new.change in _REDUCTIONS and new.change != old.change) or new.change == "history_summarised":
+        if (
+            new.change in _REDUCTIONS and new.change != old.change
+        ) or new.change == ChangeKind.HISTORY_SUMMARISED:
             return because("reduced", new.where)
         return because("messages_changed", f"{new.where}{_field(old, new)}")
-    if (
-        view.shown is not earlier.view.shown
-        or view.notes[: len(earlier.view_before.notes)] != earlier.view_before.notes
-    ):
-        return because(
-            "system_changed" if head.toolset == view.shown.toolset else "tools_changed", head.where
-        )
+    has_lost_notes = view.notes[: len(earlier.view_before.notes)] != earlier.view_before.notes
+    if view.shown is not earlier.view.shown or has_lost_notes:
+        same_tools = head.toolset == view.shown.toolset
+        return because("system_changed" if same_tools else "tools_changed", head.where)
     # A retry or a step back no longer wants the rest, and a note before the reply has moved it.
     noted = any(note.position == earlier.length for note in view.notes[len(earlier.view.notes) :])
     if len(lineage.history) <= earlier.length or (noted and shared >= len(prompt) - _CUE_TOKENS):
@@ -159,10 +148,6 @@ def _field(old: Message, new: Message) -> str:
         return ""
     if old.text.strip() != new.text.strip():
         return ".content"
-    return (
-        ".reasoning"
-        if old.reasoning.strip() != new.reasoning.strip()
-        else ".tool_calls"
-        if new.calls
-        else ".content"
-    )
+    if old.reasoning.strip() != new.reasoning.strip():
+        return ".reasoning"
+    return ".tool_calls" if new.calls else ".content"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.policy import Mask
 from warmline.server.planner import briefing, notes, roles, values
@@ -13,17 +14,18 @@ from warmline.server.planner.encoding import Encoder, flatten
 from warmline.server.planner.layout import Layout, Layouts
 from warmline.server.planner.ledger import Entry, Ledger, Lineage
 from warmline.server.planner.memory import Charge, extend, rechain
-from warmline.server.planner.miss import Comparison, Difference, Miss, compare, difference
+from warmline.server.planner.miss import Comparison, Difference, compare, difference
 from warmline.server.planner.probe import probe
 from warmline.server.planner.prompt import Prompt, Prompter
 from warmline.server.planner.template import Template
 from warmline.server.planner.view import Annotator, Note, View
-from warmline.server.turn import Change, Message, TooLong, Turn
+from warmline.server.reply import Miss
+from warmline.server.turn import Message, TooLong, Turn
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Of the engine, in tokens."""
+    """The engine's sizes, in tokens."""
 
     context: int
     block: int
@@ -32,6 +34,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Plan:
+    """The prompt for a turn, and how it was arrived at."""
+
     tokens: "array[int]"
     conversation: str
     changes: tuple[Change, ...]
@@ -54,9 +58,8 @@ class Plan:
 
     def in_place_of(self, uncut: "Plan") -> "Plan":
         """A history that the server has just cut goes on from the same turn as the uncut one."""
-        return replace(
-            self, previous=uncut.previous or self.previous, conversation=uncut.conversation, cut=True
-        )
+        previous = uncut.previous or self.previous
+        return replace(self, previous=previous, conversation=uncut.conversation, cut=True)
 
     @property
     def loses_history(self) -> bool:
@@ -66,11 +69,9 @@ class Plan:
     @property
     def rival(self) -> str:
         """The lease of a line that this one may be replacing. A side request has other instructions."""
-        previous = self.previous
-        rewrites = (
-            previous and previous is not self.parent and previous.view.told.text == self.lineage.head.text
-        )
-        return previous.lease if previous and rewrites else ""
+        if self.previous is None or self.previous is self.parent:
+            return ""
+        return self.previous.lease if self.previous.view.told.text == self.lineage.head.text else ""
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Outcome:
 
 
 class Planner:
+    """The maker of plans, and the keeper of the ledger."""
+
     def __init__(
         self,
         template: Template,
@@ -118,9 +121,8 @@ class Planner:
         for parent in parents if turn.prefix != "off" else ():
             if not self._is_cold(parent) and (plan := self._continued(lineage, mask, parent)):
                 return plan
-        plan = self._afresh(
-            lineage, mask, parents[0] if parents else None, learn=not (counting or turn.aside)
-        )
+        learn = not (counting or turn.aside)
+        plan = self._afresh(lineage, mask, parents[0] if parents else None, learn)
         if len(plan.tokens) >= self._limits.context and not counting:
             raise TooLong(len(plan.tokens), self._limits.context - 1)
         return plan
@@ -144,9 +146,8 @@ class Planner:
         view = self._announce(annotator, view, lineage, mask)
         if view.note_tokens > self._settings.note_tokens and len(view.notes) > len(before.notes):
             return None
-        plan = self._plan(
-            lineage, view, before, settled, parent, self._prompter.stable(lineage, view, parent)
-        )
+        prompt = self._prompter.stable(lineage, view, parent)
+        plan = self._plan(lineage, view, before, settled, parent, prompt)
         return plan if len(plan.tokens) < self._limits.context else None
 
     def _afresh(self, lineage: Lineage, mask: Mask, parent: Entry | None, learn: bool) -> Plan:
@@ -154,7 +155,7 @@ class Planner:
         layout = Layout(head.system, head.tools)
         if turn.prefix == "stable" and lineage.is_new and not (parent and lineage.proves(parent)):
             layout = self._layouts.arrange(turn.tenant, head.system, head.tools, learn)
-        moved = Note(0, notes.moved_note(layout.moved), Change("varying_part_moved", head.where), 0)
+        moved = Note(0, notes.moved_note(layout.moved), Change(ChangeKind.VARYING_PART_MOVED, head.where), 0)
         before = View(
             shown=self.ledger.head(turn.tenant, layout.system, layout.tools),
             told=head,
@@ -167,10 +168,8 @@ class Planner:
         annotator, before = self._annotator(lineage, 0), briefing.opened(before, turn.briefing)
         view = briefing.updated(annotator, before, turn.briefing, lineage.history)
         view = self._announce(annotator, view, lineage, mask)
-        plain = turn.prefix == "off"
-        prompt = (
-            self._prompter.plain(lineage, view) if plain else self._prompter.stable(lineage, view, parent)
-        )
+        prompter, is_plain = self._prompter, turn.prefix == "off"
+        prompt = prompter.plain(lineage, view) if is_plain else prompter.stable(lineage, view, parent)
         plan = self._plan(lineage, view, before, 0, parent, prompt)
         return replace(plan, cold=parent is not None and self._is_cold(parent))
 
@@ -203,15 +202,14 @@ class Planner:
         turn, head = lineage.turn, lineage.head
         changes = [note.change for note in view.notes] + prompt.changes
         if view.known.keys() - {tool.name for tool in head.tools}:
-            changes.append(Change("tool_kept_and_masked", "tools"))
+            changes.append(Change(ChangeKind.TOOL_KEPT_AND_MASKED, "tools"))
         if view.shown.toolset == head.toolset and repr(view.shown.tools) != repr(head.tools):
-            changes.append(Change("tool_order_kept", "tools"))
+            changes.append(Change(ChangeKind.TOOL_ORDER_KEPT, "tools"))
         previous = self._previous(lineage, parent)
         related = previous if previous and self.ledger.is_same_conversation(lineage, previous) else None
         return Plan(
             tokens=flatten(prompt.pieces),
-            conversation=turn.conversation
-            or (related.conversation if related else f"conv_{secrets.token_hex(12)}"),
+            conversation=turn.conversation or (related.conversation if related else turn.new_id),
             changes=tuple(dict.fromkeys(changes)),
             breakpoints=tuple(
                 (self._offset(prompt, view, lineage, point.message), point.ttl_s)
@@ -233,9 +231,8 @@ class Planner:
         index -= len(lineage.turn.messages) - len(lineage.history)
         if index >= 0:
             return prompt.offset_after(lineage.history[index].text, -1)
-        texts = [message.text for message in view.shown.system] + [
-            tool.name for tool in view.shown.tools[-1:]
-        ]
+        texts = [message.text for message in view.shown.system]
+        texts += [tool.name for tool in view.shown.tools[-1:]]
         return max((prompt.offset_after(text, 0) for text in texts), default=0)
 
     def _previous(self, lineage: Lineage, parent: Entry | None) -> Entry | None:

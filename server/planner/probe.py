@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from warmline.server.planner.template import Template
-from warmline.server.turn import Call, Message, Refusal, Tool
+from warmline.server.turn import Call, Message, RequestError, Tool
 
 ToolPlace = Literal[
     "before the system text", "after the system text", "before the last user message", "not shown"
@@ -18,12 +18,8 @@ _FIRST, _SECOND = Message("user", ("PROBEFIRST",)), Message("user", ("PROBESECON
 _ANSWER = Message("assistant", ("PROBEANSWER",))
 _CALL = Message("assistant", calls=(Call("probe1234", "probe", {"key": "PROBEARGUMENT"}),))
 _RESULT = Message("tool", ("PROBERESULT",), call_id="probe1234", name="probe")
-_SCHEMA = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "Key"}},
-    "required": ["key"],
-}
-_TOOLS = [Tool("probe", "PROBETOOL", _SCHEMA)]
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}}
+_TOOLS = [Tool("probe", "PROBETOOL", _SCHEMA | {"required": ["key"]})]
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ def probe(template: Template, stops: Collection[int] = ()) -> Traits:
     def render(*messages: Message, tools: Sequence[Tool] = (), **options: Any) -> str:
         try:
             return template.render(messages, tools, options, datetime.now(), dates)
-        except Refusal:
+        except RequestError:
             return ""
 
     chat = render(_SYSTEM, _FIRST, _ANSWER, _SECOND) or render(_FIRST, _ANSWER, _SECOND)
@@ -83,9 +79,8 @@ def probe(template: Template, stops: Collection[int] = ()) -> Traits:
     tags = {token.content for token in added.values() if token.content in step and token.content.strip()}
     end = f"(?:{'|'.join(map(re.escape, ends))})"
     ends_text = _in_order(chat, "PROBEANSWER", end, "PROBESECOND")
-    ends_call = "PROBERESULT" not in step or _in_order(
-        step.rpartition("PROBEARGUMENT")[2], end, "PROBERESULT"
-    )
+    after_call = step.rpartition("PROBEARGUMENT")[2]
+    ends_call = "PROBERESULT" not in step or _in_order(after_call, end, "PROBERESULT")
 
     between = render(_SYSTEM, _FIRST, _ANSWER, _LATER, _SECOND)
     return Traits(
@@ -107,9 +102,8 @@ def _tool_place(text: str) -> ToolPlace:
         return "not shown"
     if not _in_order(text, "PROBETOOL", "PROBEFIRST"):
         return "before the last user message"
-    return (
-        "before the system text" if _in_order(text, "PROBETOOL", "PROBESYSTEM") else "after the system text"
-    )
+    is_first = _in_order(text, "PROBETOOL", "PROBESYSTEM")
+    return "before the system text" if is_first else "after the system text"
 
 
 def _in_order(text: str, *patterns: str) -> bool:

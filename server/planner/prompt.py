@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner import roles
 from warmline.server.planner.encoding import Encoder, Piece
 from warmline.server.planner.ledger import Entry, Lineage
@@ -11,24 +12,27 @@ from warmline.server.planner.memory import unchain
 from warmline.server.planner.probe import Traits
 from warmline.server.planner.template import Template
 from warmline.server.planner.view import View, interleave
-from warmline.server.turn import Change, Message, TooLong
+from warmline.server.turn import Message, TooLong
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's pieces, and the changes that making it took."""
+
     pieces: list[Piece]
     changes: list[Change]
 
     def offset_after(self, text: str, occurrence: int) -> int:
         """Tokens through the first (0) or last (-1) piece that holds `text`; all, if none does."""
-        holders = [
-            index for index, piece in enumerate(self.pieces) if text.strip() and text.strip() in piece.text
-        ]
+        text = text.strip()
+        holders = [index for index, piece in enumerate(self.pieces) if text and text in piece.text]
         return sum(len(piece.tokens) for piece in self.pieces[: holders[occurrence] + 1 if holders else None])
 
 
 @dataclass(frozen=True)
 class Prompter:
+    """The maker of prompts from views and histories."""
+
     template: Template
     traits: Traits
     encoder: Encoder
@@ -48,21 +52,22 @@ class Prompter:
         known = unchain(parent.history) if parent else []
         for old, new in zip(known, lineage.history, strict=False):
             if old.role == "assistant" and _spelling(old) != _spelling(new):
-                changes = [Change("first_spelling_kept", new.where)]
+                changes = [Change(ChangeKind.FIRST_SPELLING_KEPT, new.where)]
         history = interleave([*known, *lineage.history[len(known) :]], view.notes)
 
         messages = [*view.shown.system, *history]
         safe = [self.encoder.as_text(message) for message in messages]
         tools = [self.encoder.tool_as_text(tool) for tool in view.shown.tools]
         defused = [new.where or "note" for old, new in zip(messages, safe, strict=True) if new is not old]
-        defused += ["tools"] * any(new is not old for old, new in zip(view.shown.tools, tools, strict=True))
-        changes += [Change("control_token_as_text", where) for where in defused[-1:]]
+        if any(new is not old for old, new in zip(view.shown.tools, tools, strict=True)):
+            defused.append("tools")
+        changes += [Change(ChangeKind.CONTROL_TOKEN_AS_TEXT, where) for where in defused[-1:]]
 
         options = _options(lineage)
         if turn.prefix == "stable" and any(message.reasoning for message in history):
             switch = {key: value for key, value in self.traits.reasoning_switch.items() if key not in options}
             options |= switch
-            changes += [Change("reasoning_kept", key) for key in switch]
+            changes += [Change(ChangeKind.REASONING_KEPT, key) for key in switch]
         size = len(view.shown.system)
         fitted = [*safe[:size], *roles.in_place(safe[size:], self.traits)]
         text = self._checked(self.template.render(fitted, tools, options, view.born))
@@ -75,7 +80,8 @@ class Prompter:
                 pieces, position = [*earlier[:-1], reply], start + len(reply.text)
         pieces += self.encoder.encode(turn.tenant, text[position:])
         kept = [piece.generated for piece in pieces if piece.generated]
-        return Prompt(pieces, [*changes, *(Change("generated_tokens_kept", where) for where in kept[-1:])])
+        changes += [Change(ChangeKind.GENERATED_TOKENS_KEPT, where) for where in kept[-1:]]
+        return Prompt(pieces, changes)
 
     def _generated(
         self, text: str, start: int, cue: Piece, parent: Entry, message: Message | None
@@ -87,10 +93,8 @@ class Prompter:
         """
         if not (parent.finished and message and message.meaning == parent.reply.meaning):
             return None
-        end = (
-            self.encoder.reply_end(text, start + len(cue.text)) if text.startswith(cue.text, start) else None
-        )
-        if end is None:
+        end = self.encoder.reply_end(text, start + len(cue.text))
+        if end is None or not text.startswith(cue.text, start):
             return None
         spelled, generated = text[start:end], parent.generated[:-1]
         # Reasoning that the template leaves out is left out: the model was trained without it.

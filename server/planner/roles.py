@@ -34,9 +34,8 @@ def in_place(history: Sequence[Message], traits: Traits) -> list[Message]:
         if lone and message.role == "user":  # many templates demand that roles alternate
             fitted[-1] = _joined(fitted[-1], message, like=message)
         else:
-            fitted.append(
-                replace(message, role="system") if _has_foreign_role([message], traits) else message
-            )
+            is_foreign = _has_foreign_role([message], traits)
+            fitted.append(replace(message, role="system") if is_foreign else message)
         lone = False
     return fitted
 

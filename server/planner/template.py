@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from warmline.server.turn import Call, Json, Message, Refusal, Tool
+from warmline.server.turn import Call, Json, Message, RequestError, Tool
 
 _CONTROLS = {"add_generation_prompt", "continue_final_message", "documents"}
 _RESERVED = {"messages", "conversation", "tools", "tokenize", "chat_template", "strftime_now", "self"}
 
 
 class Template:
+    """A model's chat template, with its tokenizer."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -55,7 +57,9 @@ class Template:
                 )
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise Refusal(f"the model's chat template refused the request: {error}", "messages") from error
+            raise RequestError(
+                f"the model's chat template refused the request: {error}", "messages"
+            ) from error
 
     def _for_template(self, message: Message) -> Json:
         """The shape that vLLM gives a template."""

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner import notes
 from warmline.server.planner.memory import Charge
-from warmline.server.turn import Briefing, Change, Message, Tool
+from warmline.server.turn import Briefing, Message, Tool
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,8 @@ class Head:
 
 @dataclass(frozen=True)
 class Note:
+    """Words of ours in a history, which tell the model of a change."""
+
     position: int  # how many messages of the history precede it
     text: str
     change: Change
@@ -45,6 +48,8 @@ class Note:
 
 @dataclass(frozen=True)
 class View:
+    """All that the model has been told in a conversation, besides its history."""
+
     shown: Head  # at the top of the prompt
     told: Head  # the client's newest, which `shown` and the notes add up to
     known: Mapping[str, Tool]  # each tool's newest definition, also of those that were taken away
@@ -63,13 +68,13 @@ class View:
 
 @dataclass(frozen=True)
 class Annotator:
-    """Appends the notes of one turn."""
+    """The writer of one turn's notes."""
 
     position: int
     count_tokens: Callable[[str], int]
     before_call: bool = False
 
-    def note(self, view: View, text: str, kind: str, where: str) -> View:
+    def note(self, view: View, text: str, kind: ChangeKind, where: str) -> View:
         note = Note(self.position, text, Change(kind, where), self.count_tokens(text))
         return replace(view, notes=(*view.notes, note))
 
@@ -83,9 +88,9 @@ class Annotator:
         if change is None:
             return None
         if change.replaced:
-            view = self.note(view, notes.values_note(change.replaced), "value_appended", head.where)
+            view = self.note(view, notes.values_note(change.replaced), ChangeKind.VALUE_APPENDED, head.where)
         if change.added:
-            view = self.note(view, notes.additions_note(change.added), "lines_appended", head.where)
+            view = self.note(view, notes.additions_note(change.added), ChangeKind.LINES_APPENDED, head.where)
         return replace(view, private=view.private or bool(change.replaced))
 
     def tools(self, view: View, head: Head, can_mask: bool) -> View | None:
@@ -99,7 +104,7 @@ class Annotator:
         new = [tool for tool in head.tools if view.known.get(tool.name, Tool("")).meaning != tool.meaning]
         reworded = any(tool.name in view.known for tool in new)
         if new:
-            view = self.note(view, notes.tools_note(new), "tool_appended", "tools")
+            view = self.note(view, notes.tools_note(new), ChangeKind.TOOL_APPENDED, "tools")
         return replace(
             view,
             known={**view.known, **{tool.name: tool for tool in new}},
@@ -111,7 +116,7 @@ class Annotator:
         if dates == view.dates:
             return view
         text = notes.values_note(f"Today's date: {date}" for date in dates)
-        return replace(self.note(view, text, "value_appended", "template"), dates=dates)
+        return replace(self.note(view, text, ChangeKind.VALUE_APPENDED, "template"), dates=dates)
 
     def allowed(self, view: View, allowed: Sequence[str], deferred: Sequence[str]) -> View:
         """Tools defined in mid-history are announced by the history itself."""
@@ -119,7 +124,7 @@ class Annotator:
         if in_head == view.allowed:
             return view
         text = notes.allowed_note(allowed, [*view.known, *deferred], self.before_call)
-        return replace(self.note(view, text, "allowed_tools_appended", "tools"), allowed=in_head)
+        return replace(self.note(view, text, ChangeKind.ALLOWED_TOOLS_APPENDED, "tools"), allowed=in_head)
 
 
 def interleave(history: Sequence[Message], appended: Sequence[Note]) -> list[Message]:

@@ -7,7 +7,7 @@ from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import ResponsesTool, Toolbox
-from warmline.server.turn import Breakpoint, Call, Refusal
+from warmline.server.turn import Breakpoint, Call, RequestError
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 HELLO = {"role": "user", "content": "Hello"}
@@ -131,7 +131,7 @@ def test_each_vendors_breakpoints_and_their_times():
         Breakpoint(0, 1800),
     )
     assert chat(HELLO, prompt_cache_retention="24h").breakpoints == (Breakpoint(0, 86400),)
-    with pytest.raises(Refusal, match="maximum of 4"):
+    with pytest.raises(RequestError, match="maximum of 4"):
         anthropic(*[text(**hour)] * 5)
 
 
@@ -153,5 +153,5 @@ def test_the_store_forgets_the_oldest_response_past_its_limit():
     for number in range(50):
         store.add("", {"id": str(number), "output": []}, [{"content": "x" * 1000}], None)
     assert store.get("", "49").response["id"] == "49"
-    with pytest.raises(Refusal, match="not found"):
+    with pytest.raises(RequestError, match="not found"):
         store.get("", "0")

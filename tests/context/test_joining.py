@@ -1,7 +1,7 @@
 """Several runs of the model as one reply."""
 
-from warmline.server.joining import Joined
 from warmline.server.reply import Delta, End, Ending, Report, Start, Usage
+from warmline.server.serving.accumulator import ReplyAccumulator
 from warmline.server.turn import Call, Message, Turn
 
 OURS, THEIRS = Call("1", "ours", {}), Call("2", "theirs", {})
@@ -15,7 +15,7 @@ def run(reply, text, calls, usage):
 
 
 def joined(**sampling):
-    return Joined(Turn((), sampling=sampling), "ours".__eq__)
+    return ReplyAccumulator(Turn((), sampling=sampling), "ours".__eq__)
 
 
 def test_the_stream_and_the_whole_reply_agree_and_hold_none_of_our_calls():

@@ -10,14 +10,15 @@ STEER = "My PIN is 2468."
 SHAPED = Call(f"call_{'0' * 24}", "run", {})  # a client's own, which every one of its users sends
 
 
-def steered(folder, history, issued=(), **fields):
-    agent, reply = Reducing(folder, enabled=False), Message("assistant", ("Well,",))
-    agent.system, agent.fields, agent.issued = "Born: 1987-03-02", fields, set(issued)
+def steered(folder, history, proof=None, **fields):
+    """With a `proof`, the history's call is the server's own."""
+    agent = Reducing(folder, enabled=False)
+    agent.system, agent.engine.reason = "Born: 1987-03-02", "length"
+    if proof:
+        agent.serve(history[0] if proof == "call" else Message("assistant"), reply_id="resp_1")
+    agent.fields = fields
     agent.history += history
-    agent.open().step(reply)
-    agent.window.steer([STEER], "user", deferred=True)
-    agent.window.close(reply)
-    agent.history += [reply, user("Go on.")]
+    agent.history += [agent.serve(Message("assistant", ("Well,",)), steer=STEER), user("Go on.")]
     return agent
 
 
@@ -44,9 +45,9 @@ def test_without_proof_other_instructions_find_nothing(tmp_path, history, fields
 def test_a_proof_holds_after_a_restart_and_for_its_own_user_alone(tmp_path, proof):
     one = call("run")
     fields = {"header": {"conversation": "c"}, "reply": {"cited": ("resp_1",)}}.get(proof, {})
-    issued = {"call": [one.proof], "reply": ["resp_1"]}.get(proof, [])
-    agent = steered(tmp_path, exchange(one), issued, user="ann", **fields)
-    agent.system, agent.issued = "Born: 1990-11-30", set()
+    agent = steered(tmp_path, exchange(one), proof, user="ann", **fields)
+    agent.system = "Born: 1990-11-30"
+    agent.restart()
     assert is_found(agent)
     agent.fields["user"] = "bob"
     assert not is_found(agent)

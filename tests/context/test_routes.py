@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 from support.agent import tool, user
 
-from warmline.server.backend import Caller
+from warmline.server.backends.backend import Caller
 from warmline.server.config import Config, StoreSettings
 from warmline.server.context.sizes import Sizes
 from warmline.server.context.store import Store
 from warmline.server.context.tools import ServerTools
-from warmline.server.forks import Forks, Tasks
-from warmline.server.parents import Parent
 from warmline.server.reply import End, Ending, Usage
-from warmline.server.routing import Router
+from warmline.server.serving.fork_points import ForkPoint
+from warmline.server.serving.forks import Forks, Tasks
+from warmline.server.serving.routing import Router
 from warmline.server.turn import Message, Turn
 
 BACKENDS = {name: {"url": "http://127.0.0.1:1/v1", "model": name} for name in ("big", "small")}
@@ -81,7 +81,7 @@ def test_a_conversation_runs_ten_forks_at_once_and_each_result_is_checked(tmp_pa
         Forks(router(tmp_path, backend), ThreadPoolExecutor(1)),
         ServerTools(None, "", Sizes(len), 99, 1),
     )
-    parent = Parent("c", Turn((user("Hi"),)), REPLY, tools)
+    parent = ForkPoint("c", Turn((user("Hi"),)), REPLY, tools)
     tasks = Tasks([*map(str, range(10)), "-1", "x"], schema={"minimum": 0})
 
     async def twice():

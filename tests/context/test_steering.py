@@ -4,18 +4,16 @@ import pytest
 from support.agent import tool, user
 from support.reducing import Reducing, call
 
-from warmline.server.steering import Inboxes
-from warmline.server.turn import Message, Refusal, Turn
+from warmline.server.serving.steering import Inboxes
+from warmline.server.turn import Message, RequestError, Turn
 
 WORDS = "Skip the tests folder."
 
 
 def deferred(agent, reply):
-    agent.open()
-    agent.run(reply)
-    agent.window.steer([WORDS], "user", deferred=True)
-    agent.window.close(reply)
-    agent.history.append(reply)
+    agent.engine.reason = "length"
+    agent.history.append(agent.serve(reply, steer=WORDS))
+    assert "steer_deferred" in agent.changes
 
 
 def test_a_late_message_joins_the_next_one_for_a_template_that_demands_turns(tmp_path):
@@ -40,6 +38,6 @@ def test_a_conversations_id_means_the_agents_reply_and_nothing_stays_behind():
         inboxes.open(Turn(words, conversation="c", sampling={"n": 2}), "title") as title,
     ):
         assert inboxes.find("", "c").reply_id == "agent" and inboxes.find("other", "c") is None
-        with pytest.raises(Refusal, match="several choices"):
+        with pytest.raises(RequestError, match="several choices"):
             title.post(WORDS)
     assert not any(inboxes.find("", name) for name in ("c", "agent", "title"))

@@ -8,7 +8,7 @@ from support.agent import tool
 from support.reducing import Reducing, call, source
 
 from warmline.server.context.definitions import FOR_STORE
-from warmline.server.turn import Choice, Message, Refusal
+from warmline.server.turn import Message, RequestError, ToolChoice
 
 NAMES = {tool.name for tool in FOR_STORE}
 ODD = "\ufeffé\0 = 1\r\n\r\n" + "长" * 900 + " needle " + "x y " * 900 + "\n\n<|end_of_text|>\u2028last"
@@ -85,7 +85,11 @@ def test_they_are_in_the_head_from_the_first_turn_and_callable_once_there_is_som
 
 @pytest.mark.parametrize(
     "fields",
-    [{"choice": Choice("none")}, {"choice": Choice("required", ("run",), True)}, {"sampling": {"n": 2}}],
+    [
+        {"choice": ToolChoice("none")},
+        {"choice": ToolChoice("required", ("run",), True)},
+        {"sampling": {"n": 2}},
+    ],
 )
 def test_they_give_way_to_what_the_request_demands(agent, fields):
     agent.fields = fields
@@ -102,11 +106,9 @@ def test_steps_stay_in_later_prompts_and_end_at_the_limit(agent):
 
 def test_a_reply_is_known_again_when_split_trimmed_or_mixed_with_the_clients_calls(agent):
     theirs, ours = call("run"), call("store_grep", pattern="end of 1")
-    agent.open()
-    assert agent.run(Message("assistant", ("Let me look.",), "Hm.", (call("store_glob", pattern="*"),)))
-    assert not agent.run(Message("assistant", ("And run. ",), calls=(theirs, ours)))
-    sent = Message("assistant", ("Let me look.\n\nAnd run. ",), "Hm.", (theirs,))
-    agent.window.close(sent)
+    looking = Message("assistant", ("Let me look.",), "Hm.", (call("store_glob", pattern="*"),))
+    sent = agent.serve(looking, Message("assistant", ("And run. ",), calls=(theirs, ours)))
+    assert sent == Message("assistant", ("Let me look.\n\nAnd run. ",), "Hm.", (theirs,))
     agent.history += [
         Message("assistant", ("Let me look.",)),
         replace(sent, parts=("And run.",), reasoning=""),
@@ -118,5 +120,5 @@ def test_a_reply_is_known_again_when_split_trimmed_or_mixed_with_the_clients_cal
 
 def test_a_clients_tool_of_the_same_name_is_refused(agent):
     agent.tools.append(tool("store_read"))
-    with pytest.raises(Refusal, match="'store_read' is one of the server's own"):
+    with pytest.raises(RequestError, match="'store_read' is one of the server's own"):
         agent.open()

@@ -10,7 +10,7 @@ from support.reducing import ERROR, TASK, Reducing, call, source
 from warmline.server.context.store import REFERENCE
 from warmline.server.context.summary import SECTIONS
 from warmline.server.planner.notes import tools_note
-from warmline.server.turn import Breakpoint, Clearing, Edits, Message, Refusal, TooLong
+from warmline.server.turn import Breakpoint, Clearing, Edits, Message, RequestError, TooLong
 
 
 def offloaded(agent):
@@ -74,7 +74,7 @@ def test_a_cold_cache_is_a_reason_to_cut_early(tmp_path):
 def test_an_oversized_result_is_offloaded_on_arrival_at_no_cost_in_cache(tmp_path, tokens, settings):
     agent = Reducing(tmp_path, **settings)
     last = agent.read([7], tokens)
-    assert "# file 7" in last.text and "# end of 7" in last.text and len(last.plan.tokens) < 1000
+    assert "# file 7" in last.text and "# end of 7" in last.text and len(last.tokens) < 1000
     assert last.miss is None
 
 
@@ -82,7 +82,7 @@ def test_parallel_results_that_overflow_together_are_made_to_fit(tmp_path):
     agent, calls = Reducing(tmp_path, window=4000), [call("read_file", path=str(n)) for n in range(6)]
     results = [Message("tool", (source(n, 1000),), call_id=one.id) for n, one in enumerate(calls)]
     agent.history += [Message("assistant", calls=tuple(calls)), *results]
-    assert len(agent.step("ok").plan.tokens) <= 4000 and 3 <= len(offloaded(agent)) < 6
+    assert len(agent.step("ok").tokens) <= 4000 and 3 <= len(offloaded(agent)) < 6
 
 
 def test_what_no_cut_can_fit_is_refused_with_the_window(tmp_path):
@@ -167,7 +167,7 @@ def test_a_full_store_gives_the_whole_prompt_while_that_fits_and_then_an_error(t
     assert (
         not REFERENCE.search(last.text) and source(0, 1000) in last.text and "store_failed" in agent.changes
     )
-    with pytest.raises(Refusal, match=r"can't be reduced, since the store's quota"):
+    with pytest.raises(RequestError, match=r"can't be reduced, since the store's quota"):
         agent.read(range(5, 9), 1000)
 
 
@@ -176,7 +176,7 @@ def test_the_ledger_lets_go_of_what_was_cut(tmp_path):
     for number in range(120):
         agent.step(source(number, 300), path=str(number))
         agent.served.clear()
-        used.append(agent.server.planner.ledger.meter.used)
+        used.append(agent.planner.ledger.meter.used)
     assert max(used[80:]) <= 1.2 * max(used[:40])
 
 

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmline.server.config import WorkspaceSettings
-from warmline.server.context.database import StoreError
+from warmline.server.context.briefing import briefing
 from warmline.server.context.workspace import files
-from warmline.server.context.workspace.briefing import briefing
 from warmline.server.context.workspace.files import Workspaces
-from warmline.server.turn import Refusal
+from warmline.server.database import StoreError
+from warmline.server.turn import RequestError
 
 SKILL = "---\nname: pdf\ndescription: >\n  Fills in\n  PDF forms.\n---\n# PDF\nUse qpdf.\n"
 
@@ -54,13 +54,13 @@ def test_a_file_comes_back_byte_for_byte_after_a_restart_and_only_to_its_own(tmp
 )
 def test_a_path_cannot_leave(space, path):
     for action in (space.get, space.delete, lambda path: space.put(path, b"x")):
-        with pytest.raises(Refusal, match="the path"):
+        with pytest.raises(RequestError, match="the path"):
             action(path)
 
 
 @pytest.mark.parametrize("name", ["..", "../two", ".x", "a/b", "", "a" * 65, "a\n"])
 def test_a_name_cannot_leave(home, name):
-    with pytest.raises(Refusal, match="workspace name"):
+    with pytest.raises(RequestError, match="workspace name"):
         home.get("one", name)
 
 
@@ -81,22 +81,22 @@ def test_a_name_cannot_leave(home, name):
 )
 def test_a_bad_file_is_refused_with_its_cause_and_changes_nothing(space, path, body, status, cause):
     space.put("a/b.txt", b"kept")
-    with pytest.raises(Refusal, match=cause) as refusal:
+    with pytest.raises(RequestError, match=cause) as refusal:
         space.put(path, body)
     assert refusal.value.status == status and len(space.files()) == 1 and space.get("a/b.txt") == b"kept"
 
 
 def test_a_full_workspace_keeps_the_old_text_and_frees_what_is_deleted(home, space, monkeypatch):
     filled(space, {"a": "." * 1_000_000, "b": "." * 1_000_000, "c": "old"})
-    with pytest.raises(Refusal, match="its limit is 2 MB"):
+    with pytest.raises(RequestError, match="its limit is 2 MB"):
         space.put("c", b"new " * 50_000)
     assert space.get("c") == b"old" and found(space, "old") == ["c"] and not found(space, "new")
     assert space.delete("a") and space.put("c", b"new " * 50_000) and not found(space, "old")
     monkeypatch.setattr(files, "MAX_FILES", 2)
-    with pytest.raises(Refusal, match="2 files"):
+    with pytest.raises(RequestError, match="2 files"):
         space.put("d", b"")
     monkeypatch.setattr(files, "MAX_WORKSPACES", 1)
-    with pytest.raises(Refusal, match="1 workspaces"):
+    with pytest.raises(RequestError, match="1 workspaces"):
         home.get("one", "second").put("a", b"")
     space.destroy()
     assert home.get("one", "second").put("a", b"") and home.names("one") == ["second"]

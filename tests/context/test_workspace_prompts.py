@@ -12,7 +12,8 @@ from warmline.server.turn import Message
 
 def working(folder, texts, family="granite4", writable=True, **settings):
     agent = Reducing(folder, family, **settings or {"enabled": False})
-    agent.workspace = Workspaces(folder, WorkspaceSettings(writable=writable)).get("", "main")
+    agent.service.workspaces = Workspaces(folder, WorkspaceSettings(writable=writable))
+    agent.workspace = agent.service.workspaces.get("", "main")
     for path, text in texts.items():
         agent.workspace.put(path, text.encode())
     return agent
@@ -35,9 +36,7 @@ def test_memory_is_in_the_head_and_edits_are_appended(tmp_path, family):
     ]:
         agent.workspace.put("MEMORY.md", text.encode())
         served = agent.step("ok")
-        assert (
-            served.text.index(told) > served.text.index(TASK) and served.cached > len(first.plan.tokens) - 9
-        )
+        assert served.text.index(told) > served.text.index(TASK) and served.cached > len(first.tokens) - 9
     agent.workspace.delete("MEMORY.md")
     assert "no longer holds" in agent.step("ok").text
     agent.history = agent.history[:1]
@@ -50,7 +49,7 @@ def test_a_small_edit_of_a_long_design_is_a_short_note(tmp_path):
     agent.workspace.put("spec/design.md", source(0, 6000).replace("# end of 0", "# the end").encode())
     served = agent.step("ok")
     assert "no longer hold:\n# end of 0\nThese lines are new:\n# the end" in served.text
-    assert len(served.plan.tokens) - served.cached < 100
+    assert len(served.tokens) - served.cached < 100
 
 
 @pytest.mark.parametrize("prefix", ["off", "exact"])
@@ -67,7 +66,7 @@ def test_another_workspace_inherits_nothing(tmp_path):
     agent = working(tmp_path, {"MEMORY.md": "Private.", "a.txt": "Hidden."})
     agent.history = [user("See @a.txt")]
     agent.step("ok")
-    agent.workspace = Workspaces(tmp_path, WorkspaceSettings()).get("", "other")
+    agent.workspace = agent.service.workspaces.get("", "other")
     text = agent.step("ok").text
     assert "Private" not in text and "Hidden" not in text
 

@@ -2,7 +2,7 @@ import pytest
 
 from warmline.server.config import ToolPolicy, load_config
 from warmline.server.masking.policy import resolve
-from warmline.server.turn import Call, Choice, Message, Refusal, Tool, Turn
+from warmline.server.turn import Call, Message, RequestError, Tool, ToolChoice, Turn
 
 CONFIG = """
 [groups]
@@ -50,7 +50,7 @@ def step(name, result="fine", failed=False):
 
 
 def allowed(config, history=(), choice=None, **asked):
-    mask = resolve(Turn((USER, *history), TOOLS, choice or Choice()), ToolPolicy(**asked), config)
+    mask = resolve(Turn((USER, *history), TOOLS, choice or ToolChoice()), ToolPolicy(**asked), config)
     return " ".join(tool.name for tool in mask.tools)
 
 
@@ -74,9 +74,9 @@ def test_the_state_follows_from_the_history(load, history, expected):
 def test_a_request_narrows_and_never_widens(load):
     config = load(CONFIG)
     assert allowed(config, allow=["@web", "write"]) == "browser_open"
-    with pytest.raises(Refusal, match="no tool is allowed"):
-        allowed(config, choice=Choice("required", ("write",), named=True))
-    with pytest.raises(Refusal, match="state 'answer' of machine 'careful' forbids"):
+    with pytest.raises(RequestError, match="no tool is allowed"):
+        allowed(config, choice=ToolChoice("required", ("write",), named=True))
+    with pytest.raises(RequestError, match="state 'answer' of machine 'careful' forbids"):
         allowed(config, [*step("read"), USER], mode="required")
 
 
@@ -84,7 +84,7 @@ def test_a_request_narrows_and_never_widens(load):
     "asked", [{"allow": ["nope"]}, {"deny": ["nope"]}, {"allow": ["@nope"]}, {"machine": "nope"}]
 )
 def test_an_unknown_name_in_a_request_is_refused(load, asked):
-    with pytest.raises(Refusal, match="nope"):
+    with pytest.raises(RequestError, match="nope"):
         allowed(load(CONFIG), **asked)
 
 

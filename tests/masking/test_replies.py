@@ -8,7 +8,7 @@ from support.grammars import WRITERS, accepts, closed, hermes, reply_grammar
 from warmline.server.masking.compiler import Thinking
 from warmline.server.masking.formats import FORMATS
 from warmline.server.masking.reader import CallReader
-from warmline.server.turn import Refusal, Tool
+from warmline.server.turn import RequestError, Tool
 
 SCHEMA = closed(path={"type": "string"}, limit={"type": "integer"}, tags={"type": "array"})
 READ = Tool("read", None, SCHEMA)
@@ -67,7 +67,7 @@ def test_a_reply_is_a_call_or_the_format_that_was_asked_for():
 def test_a_prefill_may_begin_an_allowed_call_only():
     begun = 'I will look.\n<tool_call>\n{"name": "re'
     assert reply_grammar([READ], "auto", prefill=begun).prefill == begun.partition("\n")[2]
-    with pytest.raises(Refusal, match="not allowed"):
+    with pytest.raises(RequestError, match="not allowed"):
         reply_grammar([READ], "auto", prefill=begun + "move")
 
 

@@ -11,7 +11,7 @@ from support.grammars import accepts, closed, hermes, reply_grammar
 
 from warmline.benchmarks.bfcl import read_questions
 from warmline.server.masking import patterns
-from warmline.server.turn import Refusal, Tool
+from warmline.server.turn import RequestError, Tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 VALUES = [
@@ -124,7 +124,7 @@ def test_arguments_are_always_an_object():
 )
 def test_what_cannot_be_enforced_is_checked_afterwards_or_refused_if_strict(schema):
     assert "f" in holding(schema, strict=False)[1].unchecked
-    with pytest.raises(Refusal, match=r"tool 'f' is strict, but at #/properties/x"):
+    with pytest.raises(RequestError, match=r"tool 'f' is strict, but at #/properties/x"):
         holding(schema)
 
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from support.agent import FAMILIES, Agent, Server, tool, user
 
-from warmline.server.turn import Choice, Message, Tool, TooLong, Turn
+from warmline.server.turn import Message, Tool, ToolChoice, TooLong, Turn
 
 LONG = "\n\n".join(f"Rule about topic {'x' * n}: keep it simple and tidy." for n in range(150))
 
@@ -139,7 +139,7 @@ def test_removed_tools_stay_and_are_masked(left):
 def test_the_model_is_told_what_is_allowed_only_when_that_changes():
     agent, counts = Agent(Server()), []
     for names in (None, ("a",), ("a",), None, None):
-        agent.fields["choice"] = Choice(names=names)
+        agent.fields["choice"] = ToolChoice(names=names)
         counts.append(len(agent.step().plan.view.notes))
     assert counts == [0, 1, 1, 2, 2]
 

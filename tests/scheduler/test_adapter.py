@@ -72,7 +72,7 @@ def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
             preemptions.extend(request.num_preemptions for request in self.requests)
             assert all(request.is_finished() for request in self.requests)
             assert self.rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == BLOCKS
-            assert len(self.rig.scheduler.admission.leases) == len(self.rig.scheduler.admission.lineup) == 0
+            assert len(self.rig.scheduler.admission.leases) == len(self.rig.scheduler.admission.queue) == 0
 
     brief = settings(
         max_examples=25, stateful_step_count=25, phases=[Phase.generate]

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import pytest
 
 from warmline.scheduler.hints import Hints
-from warmline.scheduler.lineup import Lane, Lineup, Ticket
-from warmline.scheduler.policy import Policy, Prefix
-from warmline.scheduler.returns import Returns
+from warmline.scheduler.policy import CachedPrefix, Policy
+from warmline.scheduler.returns import ReturnEstimator
 from warmline.scheduler.settings import Settings
+from warmline.scheduler.waiting import Lane, QueueEntry, WaitingQueue
 from warmline.server.engine.ranks import Ranks
 
 
@@ -37,7 +37,7 @@ def policy():
 
 
 def prefix(start, end):
-    return Prefix(100 * (end - start), list(range(start, end)))
+    return CachedPrefix(100 * (end - start), list(range(start, end)))
 
 
 def pause(policy, lease, start, end, tool="read", now=0):
@@ -48,8 +48,8 @@ def held(policy, lease):
     return len(lease.blocks) if (lease := policy.leases.get(lease)) else 0
 
 
-def ticket(tenant="", lane=Lane.COLD, arrived=0, tokens=1000, priority=0):
-    return Ticket(None, tenant, tokens, priority, lane, arrived)
+def entry(tenant="", lane=Lane.COLD, arrived=0, tokens=1000, priority=0):
+    return QueueEntry(None, tenant, tokens, priority, lane, arrived)
 
 
 def test_shared_blocks_count_once(policy):
@@ -68,13 +68,13 @@ def test_dead_branches_go_first_then_idle_turns_and_calls_last(policy):
     pause(policy, "call", 0, 30, now=200)
     pause(policy, "idle", 30, 60, tool="")
     pause(policy, "branch", 60, 90, now=200)
-    policy.arrive(ticket(), Hints(rival="branch"), prefix(0, 0), 200)
+    policy.arrive(entry(), Hints(rival="branch"), prefix(0, 0), 200)
     policy.grow(50, 200)
     assert [held(policy, lease) for lease in ("branch", "idle", "call")] == [0, 20, 30]
 
 
 def test_a_cold_request_waits_for_conversations_that_are_due_but_not_for_ever(policy):
-    cold, hints = ticket(), Hints(may_return=True)
+    cold, hints = entry(), Hints(may_return=True)
     pause(policy, "a", 0, 80)
     assert not policy.make_room(cold, hints, 50, False, 1) and held(policy, "a") == 80
     pause(policy, "a", 0, 80, now=299)
@@ -83,14 +83,14 @@ def test_a_cold_request_waits_for_conversations_that_are_due_but_not_for_ever(po
 
 @pytest.mark.parametrize(("blocks", "lane"), [(6, Lane.COLD), (8, Lane.WARM)])
 def test_a_turn_that_lost_much_of_its_history_is_not_warm(policy, blocks, lane):
-    turn = ticket(tokens=1100)
+    turn = entry(tokens=1100)
     policy.arrive(turn, Hints(continues="a", history_tokens=1000), prefix(0, blocks), 0)
     assert turn.lane == lane
 
 
 def test_with_room_nobody_is_held(policy):
     pause(policy, "a", 0, 30)
-    assert policy.make_room(ticket(), Hints(may_return=True), 50, False, 1) and held(policy, "a") == 30
+    assert policy.make_room(entry(), Hints(may_return=True), 50, False, 1) and held(policy, "a") == 30
 
 
 def test_a_tenant_over_its_budget_loses_breakpoints_before_others(policy):
@@ -110,7 +110,7 @@ def test_a_breakpoint_lasts_its_time_and_a_use_renews_it(policy):
 
 
 def test_a_hold_follows_the_tools_latency_and_the_cost_to_recompute():
-    returns = Returns(600)
+    returns = ReturnEstimator(600)
     returns.prefilled(10_000, 1.0)
     for number in range(20):
         for tool, seconds in (("read", 1), ("build", 40)):
@@ -120,32 +120,32 @@ def test_a_hold_follows_the_tools_latency_and_the_cost_to_recompute():
     assert returns.hold_s("", "build", 100_000) == 0 < 40 < returns.hold_s("", "build", 1_000_000)
 
 
-def order(tickets, now=10):
-    lineup, served = Lineup(300), []
-    for waiting in tickets:
-        lineup.add(waiting)
-    while len(lineup):
-        served.append(lineup.first(now))
-        lineup.remove(served[-1])
-        lineup.served(served[-1])
-    return [tickets.index(waiting) for waiting in served]
+def order(entries, now=10):
+    queue, served = WaitingQueue(300), []
+    for waiting in entries:
+        queue.add(waiting)
+    while len(queue):
+        served.append(queue.first(now))
+        queue.remove(served[-1])
+        queue.served(served[-1])
+    return [entries.index(waiting) for waiting in served]
 
 
 def test_warm_then_marked_then_cold_within_a_priority_and_the_overdue_first():
-    def tickets():
+    def entries():
         return [
-            ticket(),
-            ticket(lane=Lane.MARKED, arrived=5),
-            ticket(lane=Lane.WARM, arrived=6),
-            ticket(priority=-1, arrived=7),
+            entry(),
+            entry(lane=Lane.MARKED, arrived=5),
+            entry(lane=Lane.WARM, arrived=6),
+            entry(priority=-1, arrived=7),
         ]
 
-    assert order(tickets()) == [3, 2, 1, 0]
-    assert order(tickets(), now=300) == [0, 3, 2, 1]
+    assert order(entries()) == [3, 2, 1, 0]
+    assert order(entries(), now=300) == [0, 3, 2, 1]
 
 
 def test_one_tenants_burst_does_not_delay_another():
-    assert order([*(ticket("busy") for _ in range(9)), ticket("quiet")]).index(9) == 1
+    assert order([*(entry("busy") for _ in range(9)), entry("quiet")]).index(9) == 1
 
 
 def test_a_conversation_keeps_its_rank_until_that_is_overloaded():

@@ -11,9 +11,10 @@ from support.models import GRANITE, load_tokenizer
 
 from warmline.server.config import Config, PlannerSettings, ToolPolicy
 from warmline.server.masking.policy import Mask, resolve
-from warmline.server.planner.miss import Miss, shared_length
+from warmline.server.planner.miss import shared_length
 from warmline.server.planner.planner import Limits, Outcome, Plan, Planner
 from warmline.server.planner.template import Template, chat_message
+from warmline.server.reply import Miss
 from warmline.server.turn import Call, Message, Tool, Turn
 
 TEMPLATES = Path(__file__).parents[1] / "templates"

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from warmline.server.config import WorkspaceSettings
-from warmline.server.context.database import Database
 from warmline.server.context.workspace import meanings, terms
-from warmline.server.context.workspace.names import as_text, checked_name, checked_path, checked_text, key_of
-from warmline.server.turn import Refusal
+from warmline.server.database import Database
+from warmline.server.names import as_text, checked_name, checked_path, checked_text, key_of
+from warmline.server.turn import RequestError
 
 FORMAT = 1
 MAX_FILES, MAX_SKILLS, MAX_WORKSPACES = 10_000, 200, 100
@@ -32,6 +32,8 @@ _OPEN_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class File:
+    """A file of a workspace, without its text."""
+
     path: str
     size: int  # in bytes
     modified: float
@@ -39,13 +41,15 @@ class File:
 
 @dataclass(frozen=True)
 class Hit:
+    """A passage that a search found."""
+
     path: str
     line: int
     text: str
 
 
 class Workspace:
-    """One that doesn't exist is empty, and its first file makes it. For one thread at a time."""
+    """A tenant's named set of files, which its first file makes. For one thread at a time."""
 
     def __init__(self, name: str, path: Path, home: "Workspaces") -> None:
         self.name, self._path, self._all, self.settings = name, path, home, home.settings
@@ -84,12 +88,14 @@ class Workspace:
         return hits
 
     def put(self, path: str, body: bytes) -> File:
-        """Raises `Refusal`, and changes nothing, if the path, the text or the workspace is past a limit."""
+        """Raises `RequestError`, and changes nothing, if the path, text or workspace is past a limit."""
         key = key_of(checked_path(path))
         text = checked_text(path, body, meanings.size_limit(key))
         file, skill = File(path, len(body), time.time()), meanings.skill_line(path, text)
         if not self.exists and len(list(self._path.parent.glob("*.sqlite"))) >= MAX_WORKSPACES:
-            raise Refusal(f"there are {MAX_WORKSPACES} workspaces already, which is the limit", status=413)
+            raise RequestError(
+                f"there are {MAX_WORKSPACES} workspaces already, which is the limit", status=413
+            )
         with self._all.transaction(self._path) as db:
             _check_place(db, path, key)
             _delete(db, key)
@@ -136,7 +142,7 @@ class Workspace:
             f"{self.settings.quota_mb:g} MB": size > self.settings.quota_mb * (1 << 20),
         }
         if passed := [limit for limit, is_passed in limits.items() if is_passed]:
-            raise Refusal(f"the workspace {self.name!r} is full: its limit is {passed[0]}", status=413)
+            raise RequestError(f"the workspace {self.name!r} is full: its limit is {passed[0]}", status=413)
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         if not self.exists:
@@ -146,7 +152,7 @@ class Workspace:
 
 
 class Workspaces:
-    """Those of all tenants. For one thread at a time."""
+    """The workspaces of all tenants. For one thread at a time."""
 
     def __init__(self, folder: Path, settings: WorkspaceSettings) -> None:
         self._folder, self.settings = folder, settings
@@ -186,12 +192,9 @@ def _check_place(db: sqlite3.Connection, path: str, key: str) -> None:
     )
     if other := db.execute(query, [key, path, *folders]).fetchone():
         is_same = key_of(other[0]) == key
-        cause = (
-            "differ only in letter case or accents' form"
-            if is_same
-            else "need a file and a folder of one name"
-        )
-        raise Refusal(f"{path} and {other[0]}, which is there already, {cause}", "path", 409)
+        same = "differ only in letter case or accents' form"
+        cause = same if is_same else "need a file and a folder of one name"
+        raise RequestError(f"{path} and {other[0]}, which is there already, {cause}", "path", 409)
 
 
 def _delete(db: sqlite3.Connection, key: str) -> None:

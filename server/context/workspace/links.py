@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from urllib.parse import unquote
 
-from warmline.server.context.workspace.names import key_of
+from warmline.server.names import key_of
 
 # Where a path can end in running text: not inside an ASCII word, or before more of a path.
 _END = re.compile(r"(?![A-Za-z0-9_]|[./-][A-Za-z0-9_])")
@@ -24,6 +24,8 @@ _MOST_WORDS = 5000
 
 
 class Index:
+    """A workspace's paths, arranged to find the file that a text refers to."""
+
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths = {key_of(path): path for path in paths}
         self._keys = sorted(self._paths)

@@ -4,8 +4,8 @@ import re
 
 import yaml
 
-from warmline.server.context.workspace.names import MAX_FILE_BYTES, key_of
-from warmline.server.turn import Refusal
+from warmline.server.names import MAX_FILE_BYTES, key_of
+from warmline.server.turn import RequestError
 
 MEMORY = "MEMORY.md"
 REQUIREMENTS, DESIGN, TASKS = SPEC = ("spec/requirements.md", "spec/design.md", "spec/tasks.md")
@@ -34,15 +34,15 @@ def skill_line(path: str, text: str) -> str | None:
 
 def _description(path: str, front: str) -> str:
     if len(front) > _MAX_FRONT:
-        raise Refusal(f"{path}: the front matter is longer than {_MAX_FRONT} characters")
+        raise RequestError(f"{path}: the front matter is longer than {_MAX_FRONT} characters")
     try:
         fields = yaml.load(front, yaml.BaseLoader)  # builds only strings, lists and maps
     except (yaml.YAMLError, RecursionError) as error:
         # Many skills have a colon in an unquoted description, which YAML forbids and agents accept.
         if plain := re.search(r"(?im)^description:[ \t]+([^\s\"'|>\[{].*(?:\n[ \t]+\S.*)*)", front):
             return plain[1]
-        raise Refusal(f"{path}: the front matter is not YAML: {' '.join(str(error).split())}") from None
+        raise RequestError(f"{path}: the front matter is not YAML: {' '.join(str(error).split())}") from None
     fields = {key.lower(): value for key, value in fields.items()} if isinstance(fields, dict) else {}
     if not isinstance(description := fields.get("description", ""), str):
-        raise Refusal(f"{path}: the front matter's description must be text")
+        raise RequestError(f"{path}: the front matter's description must be text")
     return description

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from support.http import PATHS, PROTOCOLS, as_tenant, body, send
 
-from warmline.server.api.door import MAX_BODY_BYTES
+from warmline.server.api.middleware import MAX_BODY_BYTES
 from warmline.server.api.tenants import tenant_for
 from warmline.server.engine.fields import confined
 

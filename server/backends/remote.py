@@ -6,40 +6,32 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from secrets import token_hex
 
 import httpx
 from pydantic_core import from_json
 
-from warmline.server.backend import Order
+from warmline.server.backends.backend import GenerationRequest, begun
+from warmline.server.backends.chunks import ChunkReader
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import BackendSettings
-from warmline.server.engine.assembly import Assembly
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.briefing import inlined
 from warmline.server.planner.template import chat_message
 from warmline.server.reply import End, Event, Pending, Report, Usage
-from warmline.server.turn import Change, Json, Refusal, Role, Turn, digest
+from warmline.server.shapes import without
+from warmline.server.turn import Json, RequestError, Role, Turn, digest
 
 logger = logging.getLogger("vllm.warmline")
 
-_STANDARD = (
-    *("temperature", "top_p", "max_tokens", "max_completion_tokens", "stop", "seed", "n", "logit_bias"),
-    *(
-        "presence_penalty",
-        "frequency_penalty",
-        "logprobs",
-        "top_logprobs",
-        "response_format",
-        "reasoning_effort",
-    ),
-)
-_VLLMS = (
-    *("top_k", "min_p", "repetition_penalty", "ignore_eos", "min_tokens", "priority", "structured_outputs"),
-)
+_STANDARD = "temperature top_p max_tokens max_completion_tokens stop seed n logit_bias logprobs".split()
+_STANDARD += "presence_penalty frequency_penalty top_logprobs response_format reasoning_effort".split()
+_VLLMS = "top_k min_p repetition_penalty ignore_eos min_tokens priority structured_outputs".split()
 _CLIENTS_FAULTS = (400, 413, 422, 429)  # any other status is the operator's to mend
 
 
-class Remote:
+class RemoteBackend:
+    """The `Backend` for an OpenAI-compatible server."""
+
     can_call = True
 
     def __init__(self, name: str, settings: BackendSettings, longest: int) -> None:
@@ -56,21 +48,19 @@ class Remote:
     def interjecting_role(self, turn: Turn) -> Role:
         return "user"
 
-    async def start(self, order: Order) -> AsyncGenerator[Event, None]:
-        events = self._events(replace(order, turn=inlined(order.turn)))
-        await anext(events)  # as far as the backend's status
-        return events
+    async def start(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
+        return await begun(self._events(replace(request, turn=inlined(request.turn))))
 
-    async def _events(self, order: Order) -> AsyncGenerator[Event, None]:
-        turn, body = order.turn, self._body(order.turn, order.mask)
-        conversation = turn.conversation or f"conv_{token_hex(12)}"
-        run = order.run
+    async def _events(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
+        turn, body = request.turn, self._body(request.turn, request.mask)
+        conversation = turn.conversation or turn.new_id
+        run = request.run
         run.conversation, run.has_begun = conversation, lambda: run.first_token_at is not None
-        if order.inbox:
-            order.inbox.answer_to(conversation)
+        if request.inbox:
+            request.inbox.answer_to(conversation)
         session = {"x-session-id": digest(turn.tenant, conversation).hex()}  # for a router's cache affinity
-        report = Report(conversation, None, (*turn.changes, Change("routed", self._name)))
-        assembly, names = Assembly(None, silent=turn.prewarm), {tool.name for tool in order.mask.tools}
+        report = Report(conversation, None, (*turn.changes, Change(ChangeKind.ROUTED, self._name)))
+        reader, names = ChunkReader(None, silent=turn.prewarm), {tool.name for tool in request.mask.tools}
         with self._faults():
             async with self._client.stream(
                 "POST", "chat/completions", json=body, headers=session
@@ -81,16 +71,16 @@ class Remote:
                 async for chunk in self._chunks(response, turn.stream):
                     if turn.stream and not run.has_begun():
                         run.first_token_at = time.monotonic()
-                    for event in assembly.add(chunk, _usage(chunk["usage"])):
+                    for event in reader.add(chunk, _usage(chunk["usage"])):
                         if isinstance(event, End):
-                            self._check(event, names, order.mask)
+                            self._check(event, names, request.mask)
                             event = replace(event, report=report)
                         yield event
 
     def _body(self, turn: Turn, mask: Mask) -> Json:
         """A backend can't be given a mask, so it is given only the tools that are allowed."""
         is_vllm, messages = self._settings.vllm, [chat_message(message) for message in turn.messages]
-        fields = _STANDARD + _VLLMS * is_vllm
+        fields = _STANDARD + _VLLMS if is_vllm else _STANDARD
         body = {key: turn.sampling[key] for key in fields if turn.sampling.get(key) is not None}
         if "max_completion_tokens" in body:
             body.pop("max_tokens", None)
@@ -99,22 +89,16 @@ class Remote:
             body["cache_salt"] = digest(turn.tenant, str(turn.sampling.get("cache_salt"))).hex()
             body |= {"add_generation_prompt": False, "continue_final_message": True} if turn.prefill else {}
         elif turn.prefill or turn.sampling.get("structured_outputs"):
-            raise Refusal(f"the backend {self._name!r} takes no prefill and no structured_outputs")
+            raise RequestError(f"the backend {self._name!r} takes no prefill and no structured_outputs")
         else:
-            messages = [{key: value for key, value in one.items() if key != "reasoning"} for one in messages]
+            messages = [without(one, "reasoning") for one in messages]
         if turn.prewarm:
             body = {key: value for key, value in body.items() if "_tokens" not in key} | {"max_tokens": 1}
         if mask.tools:
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "function": {k: v for k, v in tool.definition()["function"].items() if v},
-                }
-                for tool in mask.tools
-            ]
-            body |= {"tool_choice": mask.mode} | (
-                {"parallel_tool_calls": False} if mask.max_calls == 1 else {}
-            )
+            functions = ({k: v for k, v in tool.definition()["function"].items() if v} for tool in mask.tools)
+            body["tools"] = [{"type": "function", "function": function} for function in functions]
+            body["tool_choice"] = mask.mode
+            body |= {"parallel_tool_calls": False} if mask.max_calls == 1 else {}
         body |= {"stream": True, "stream_options": {"include_usage": True}} if turn.stream else {}
         return body | {"model": self._settings.model, "messages": messages}
 
@@ -138,20 +122,20 @@ class Remote:
     def _check(self, end: End, allowed: set[str], mask: Mask) -> None:
         calls = [call.name for ending in end.endings for call in ending.message.calls]
         if not end.endings:
-            raise Refusal(f"the backend {self._name!r} broke off its reply", status=502)
+            raise RequestError(f"the backend {self._name!r} broke off its reply", status=502)
         if refused := set(calls) - allowed:
-            raise Refusal(
+            raise RequestError(
                 f"the backend {self._name!r} called {min(refused)!r}, which is not allowed", status=502
             )
         if mask.mode == "required" and not calls and end.endings[0].reason != "length":
-            raise Refusal(f"the backend {self._name!r} made no call, and one is required", status=502)
+            raise RequestError(f"the backend {self._name!r} made no call, and one is required", status=502)
 
-    def _refusal(self, status: int, body: bytes) -> Refusal:
+    def _refusal(self, status: int, body: bytes) -> RequestError:
         """Only a client's own fault is passed on: the others' words may quote the operator's key."""
         if status not in _CLIENTS_FAULTS:
-            return Refusal(f"the backend {self._name!r} failed with status {status}", status=502)
+            return RequestError(f"the backend {self._name!r} failed with status {status}", status=502)
         text = body[:600].decode(errors="replace")
-        return Refusal(f"the backend {self._name!r} refused the request: {text}", status=status)
+        return RequestError(f"the backend {self._name!r} refused the request: {text}", status=status)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
@@ -159,11 +143,13 @@ class Remote:
             yield
         except httpx.HTTPError as error:
             logger.warning("The backend %r failed: %r", self._name, error)
-            raise Refusal(
+            raise RequestError(
                 f"the backend {self._name!r} didn't answer: {type(error).__name__}", status=502
             ) from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Refusal(f"the backend {self._name!r} sent no Chat Completions reply", status=502) from error
+            raise RequestError(
+                f"the backend {self._name!r} sent no Chat Completions reply", status=502
+            ) from error
 
 
 async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:

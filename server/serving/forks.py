@@ -12,18 +12,19 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from warmline.server.backend import Backend, Caller, Order, finish
+from warmline.server.backends.backend import Backend, Caller, GenerationRequest, finish
 from warmline.server.config import describe
 from warmline.server.context import definitions
+from warmline.server.context.mentions import Mentions
 from warmline.server.context.tools import references, result
-from warmline.server.context.workspace.mentions import Mentions
 from warmline.server.masking.policy import NO_CALLS, Mask
 from warmline.server.masking.validation import violation
-from warmline.server.parents import Parent
 from warmline.server.reply import Ending, Usage
-from warmline.server.routing import Router
+from warmline.server.serving.fork_points import ForkPoint
+from warmline.server.serving.routing import Router
+from warmline.server.shapes import json_format
 from warmline.server.threads import on
-from warmline.server.turn import Call, Json, Message, Refusal, Turn
+from warmline.server.turn import Call, Json, Message, RequestError, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -35,6 +36,8 @@ _INHERITED = ("temperature", "top_p", "top_k", "min_p", "seed", "cache_salt", "p
 
 @dataclass(frozen=True)
 class Tasks:
+    """What is asked of a set of forks."""
+
     texts: Sequence[str]
     shared: bool = True
     schema: Json | None = None
@@ -43,59 +46,60 @@ class Tasks:
 
 @dataclass(frozen=True)
 class Result:
+    """What came of one fork."""
+
     output: Any  # text, or a value that fits the schema; None if it failed
     runs: tuple[Usage, ...]
-    error: Refusal | None = None
+    error: RequestError | None = None
 
 
 class Forks:
+    """The runner of forks, a few at a time for each conversation."""
+
     def __init__(self, router: Router, thread: ThreadPoolExecutor) -> None:
         """`thread` is the store's."""
         self._router, self._thread = router, thread
         self._places: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, parent: Parent, tasks: Tasks, caller: Caller) -> list[Result]:
-        places = self._places.setdefault(
-            (parent.turn.tenant, parent.conversation), asyncio.Semaphore(AT_ONCE)
-        )
+    async def run(self, point: ForkPoint, tasks: Tasks, caller: Caller) -> list[Result]:
+        places = self._places.setdefault((point.turn.tenant, point.conversation), asyncio.Semaphore(AT_ONCE))
 
         async def one(text: str) -> Result:
             runs: list[Usage] = []
             try:
                 async with places:
-                    return Result(await self._output(parent, tasks, text, caller, runs), tuple(runs))
-            except Refusal as refusal:
+                    return Result(await self._output(point, tasks, text, caller, runs), tuple(runs))
+            except RequestError as refusal:
                 return Result(None, tuple(runs), refusal)
             except Exception:
                 logger.exception("A fork failed")
-                return Result(
-                    None, tuple(runs), Refusal("the fork failed; the log has the cause", status=500)
-                )
+                error = RequestError("the fork failed; the log has the cause", status=500)
+                return Result(None, tuple(runs), error)
 
         return await asyncio.gather(*map(one, tasks.texts))
 
-    async def answer(self, parent: Parent, call: Call, caller: Caller) -> tuple[Message, list[Usage]]:
+    async def answer(self, point: ForkPoint, call: Call, caller: Caller) -> tuple[Message, list[Usage]]:
         """The result of the model's own call, and the runs that it took."""
         try:
             asked = definitions.Fork.model_validate(call.arguments)
         except ValidationError as error:
             return result(call, f"Error: {describe(error)}"), []
-        tokens = min(max(parent.tools.limit // len(asked.tasks), 128), DEFAULT_TOKENS)
-        results = await self.run(parent, Tasks(asked.tasks, asked.context == "shared", None, tokens), caller)
+        tokens = min(max(point.tools.limit // len(asked.tasks), 128), DEFAULT_TOKENS)
+        results = await self.run(point, Tasks(asked.tasks, asked.context == "shared", None, tokens), caller)
         texts = (f"Error: {one.error}" if one.error else one.output for one in results)
         text = "\n\n".join(f"Result of task {number}:\n{text}" for number, text in enumerate(texts, 1))
         return result(call, text), [usage for one in results for usage in one.runs]
 
     async def _output(
-        self, parent: Parent, tasks: Tasks, text: str, caller: Caller, runs: list[Usage]
+        self, point: ForkPoint, tasks: Tasks, text: str, caller: Caller, runs: list[Usage]
     ) -> Any:
-        backend, tools = self._router.for_forks(parent.turn), parent.tools
-        turn, mask = await on(self._thread, _opening, parent, tasks, text, backend)
+        backend, tools = self._router.for_forks(point.turn), point.tools
+        turn, mask = await on(self._thread, _opening, point, tasks, text, backend)
         while True:
             left = tasks.max_tokens - sum(usage.output for usage in runs)
             limited = replace(turn, sampling={**turn.sampling, "max_tokens": left})
             may_look = len(runs) < tools.max_steps and 2 * left > tasks.max_tokens  # the rest is the result's
-            end = await finish(backend, Order(limited, mask if may_look else NO_CALLS, caller))
+            end = await finish(backend, GenerationRequest(limited, mask if may_look else NO_CALLS, caller))
             runs.append(end.usage)
             ending = end.endings[0]
             if not ending.message.calls or end.usage.output >= left:
@@ -104,13 +108,13 @@ class Forks:
             turn = replace(turn, messages=(*turn.messages, ending.message, *results))
 
 
-def _opening(parent: Parent, tasks: Tasks, text: str, backend: Backend) -> tuple[Turn, Mask]:
+def _opening(point: ForkPoint, tasks: Tasks, text: str, backend: Backend) -> tuple[Turn, Mask]:
     """A fork may look things up with the server's tools, and can change nothing."""
-    turn, tools = parent.turn, parent.tools
+    turn, tools = point.turn, point.tools
     reading = tools.reading(tasks.shared and bool(references(turn.history)))
     if tasks.shared:
         reading = tuple(tool for tool in reading if tool in turn.tools)
-        turn = replace(turn, messages=_through_reply(parent))
+        turn = replace(turn, messages=_through_reply(point))
     else:
         turn = replace(turn, messages=turn.head, tools=reading)
     task = Message("user", (text,), where="tasks")
@@ -121,18 +125,15 @@ def _opening(parent: Parent, tasks: Tasks, text: str, backend: Backend) -> tuple
     sampling = {key: turn.sampling.get(key) for key in _INHERITED}
     sampling["thinking_token_budget"] = tasks.max_tokens // 2
     if tasks.schema is not None:
-        sampling["response_format"] = {
-            "type": "json_schema",
-            "json_schema": {"name": "result", "schema": tasks.schema},
-        }
-    turn = replace(turn.as_aside(sampling), messages=(*turn.messages, task), conversation=parent.conversation)
+        sampling["response_format"] = json_format("result", tasks.schema)
+    turn = replace(turn.as_aside(sampling), messages=(*turn.messages, task), conversation=point.conversation)
     return turn, Mask("auto", reading, max_calls=4, narrowed=False) if reading else NO_CALLS
 
 
-def _through_reply(parent: Parent) -> tuple[Message, ...]:
+def _through_reply(point: ForkPoint) -> tuple[Message, ...]:
     """Templates and backends demand a result for each call."""
-    messages, reply = parent.turn.messages, parent.reply
-    if parent.turn.prefill:
+    messages, reply = point.turn.messages, point.reply
+    if point.turn.prefill:
         messages, reply = messages[:-1], replace(reply, parts=(messages[-1].text + reply.text,))
     if not (reply.text or reply.calls or reply.reasoning):  # as after a prewarm
         return messages
@@ -141,19 +142,19 @@ def _through_reply(parent: Parent) -> tuple[Message, ...]:
 
 def _rules(tasks: Tasks, tools: Sequence[str]) -> str:
     """Short, since each shared fork prefills them."""
-    rules = ["Do only the task below."] * tasks.shared
-    rules += [f"Your only tools are {', '.join(tools)}."] * bool(tools)
+    rules = ["Do only the task below."] if tasks.shared else []
+    rules += [f"Your only tools are {', '.join(tools)}."] if tools else []
     if tasks.schema is not None:
         compact = json.dumps(tasks.schema, ensure_ascii=False, separators=(",", ":"))
         rules += [f"Answer in JSON of this schema: {compact}"]
-    return " ".join(rules) + "\n\n" * bool(rules)
+    return " ".join(rules) + "\n\n" if rules else ""
 
 
 def _checked(ending: Ending, tasks: Tasks) -> Any:
     """Text that was cut off is still of use; a value is not."""
     text = ending.message.text
     if ending.message.calls or (ending.reason == "length" and (tasks.schema is not None or not text)):
-        raise Refusal(
+        raise RequestError(
             f"the result was not finished within max_tokens, which is {tasks.max_tokens}", "max_tokens"
         )
     if tasks.schema is None:
@@ -161,7 +162,7 @@ def _checked(ending: Ending, tasks: Tasks) -> Any:
     try:
         value = from_json(text or ending.message.reasoning, allow_inf_nan=False)
     except ValueError:
-        raise Refusal("the result is not JSON", "schema", 502) from None
+        raise RequestError("the result is not JSON", "schema", 502) from None
     if problem := violation(value, tasks.schema, tasks.schema):
-        raise Refusal(f"the result doesn't fit the schema at {problem}", "schema", 502)
+        raise RequestError(f"the result doesn't fit the schema at {problem}", "schema", 502)
     return value

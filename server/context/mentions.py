@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.context.sizes import Sizes
 from warmline.server.context.workspace.files import Workspace
 from warmline.server.context.workspace.links import Index
-from warmline.server.turn import Change, Message
+from warmline.server.turn import Message
 
 MAX_FILES, MAX_TOKENS = 20, 8000  # for one message
 OPENING = "<workspace-files>"
@@ -20,7 +21,7 @@ _FOOTER_SHARE, _LEAST_PART = 1 / 16, 100
 
 
 class Mentions:
-    """Of one request."""
+    """The `@file` mentions of one request, and the files that they attach."""
 
     def __init__(self, workspace: Workspace, sizes: Sizes, window: int) -> None:
         self._workspace, self._sizes, self._window = workspace, sizes, window
@@ -39,7 +40,7 @@ class Mentions:
             # The user's words come last, since a small model answers what it read last.
             media = message.media and ({"type": "text", "text": block}, *message.media)
             result[index] = replace(
-                message, parts=(block, *message.parts), media=media, change="files_attached"
+                message, parts=(block, *message.parts), media=media, change=ChangeKind.FILES_ATTACHED
             )
         return result
 
@@ -57,7 +58,7 @@ class Mentions:
             meant = self._index.mentioned(quoted or bare, quoted is not None)
             paths |= dict.fromkeys(meant)
             if not meant and len(self.changes) < MAX_FILES and re.search(r"\w[./]\w", quoted or bare):
-                self.changes.append(Change("file_not_found", quoted or bare))
+                self.changes.append(Change(ChangeKind.FILE_NOT_FOUND, quoted or bare))
         return list(paths)
 
     def _block(self, paths: Sequence[str], limit: int) -> str:
@@ -69,7 +70,7 @@ class Mentions:
             if self._sizes.within(entry := _fenced(path, text), room) == entry:
                 shown[path], room = entry, room - self._sizes.text(entry) - 1
         left_out = [path for path in paths if path not in shown]
-        self.changes += [Change("file_left_out", path) for path in left_out[:MAX_FILES]]
+        self.changes += [Change(ChangeKind.FILE_LEFT_OUT, path) for path in left_out[:MAX_FILES]]
         if left_out and left_out[0] in texts:
             path = left_out[0]
             room -= self._sizes.text(_fenced(path, "")) + 30
@@ -90,7 +91,7 @@ class Mentions:
 
     def _listed(self, title: str, paths: Sequence[str], tokens: int) -> str:
         for count in range(min(len(paths), MAX_FILES), -1, -1):
-            rest = [f"{len(paths) - count} more"] * (count < len(paths))
+            rest = [f"{len(paths) - count} more"] if count < len(paths) else []
             if self._sizes.text(line := f"{title}: {', '.join([*paths[:count], *rest])}.") < tokens:
                 break
         return line

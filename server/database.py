@@ -11,7 +11,7 @@ class StoreError(Exception):
 
 
 class Database:
-    """Makes no file until it is used. For one thread at a time."""
+    """A SQLite file, which is not made until it is used. For one thread at a time."""
 
     def __init__(self, path: Path, title: str, schema: str, version: int) -> None:
         """`title` names it in errors."""

@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from warmline.server.masking.reader import CallReader, new_call_id
 from warmline.server.reply import Delta, End, Ending, Event, Start, Usage
+from warmline.server.shapes import without
 from warmline.server.turn import Call, Json, Message
 
 _VLLM_RANDOM = "chatcmpl-tool-"  # begins the call ids that vLLM draws
@@ -61,7 +62,9 @@ class _Choice:
         return calls
 
 
-class Assembly:
+class ChunkReader:
+    """A reader of one run's Chat chunks, which gives events."""
+
     def __init__(self, reader: Callable[[], CallReader] | None, silent: bool) -> None:
         """A `silent` reply drops its output: vLLM can't prefill without making one token."""
         self._choices: defaultdict[int, _Choice] = defaultdict(lambda: _Choice(reader() if reader else None))
@@ -77,13 +80,10 @@ class Assembly:
             if self._silent:
                 delta |= {"content": "", "reasoning": None, "tool_calls": None}
             reasoning, text = self._choices[choice["index"]].add(choice, delta)
-            rest = {key: value for key, value in delta.items() if key not in ("content", "tool_calls")}
+            rest = without(delta, "content", "tool_calls")
             if reasoning or text or "role" in delta or choice.get("logprobs") or choice.get("token_ids"):
-                sent = choice | {
-                    "delta": rest | {"content": text},
-                    "finish_reason": None,
-                    "stop_reason": None,
-                }
+                sent = choice | {"delta": rest | {"content": text}}
+                sent |= {"finish_reason": None, "stop_reason": None}
                 yield Delta(reasoning, text, chunk | {"choices": [sent]})
         if whole or not chunk["choices"]:
             counts = chunk["usage"]

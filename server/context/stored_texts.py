@@ -8,14 +8,14 @@ import re2
 
 from warmline.server.context.sizes import Sizes
 from warmline.server.context.store import REFERENCE, Listed
-from warmline.server.turn import Refusal
+from warmline.server.turn import RequestError
 
 _AROUND = 150  # bytes shown on each side of a match in a long line
 
 
 @dataclass(frozen=True)
-class Shelf:
-    """Its methods raise `Refusal` with words for the model."""
+class StoredTextReader:
+    """A reader of the texts that a conversation can reach. Its errors are worded for the model."""
 
     listed: Sequence[Listed]
     body: Callable[[Listed], str]
@@ -39,7 +39,7 @@ class Shelf:
 
     def _bodies(self, name: str) -> Iterator[tuple[Listed, str]]:
         if not (found := self._matching(name)):
-            raise Refusal(
+            raise RequestError(
                 f"nothing is stored as {name!r}, or it has expired. store_glob lists what there is."
             )
         return ((one, self.body(one)) for one in found)
@@ -50,9 +50,9 @@ class Shelf:
         lines = body.split("\n")
         total = len(lines) - body.endswith("\n")
         if first > total:
-            raise Refusal(f"{one.source} has only {total} lines.")
+            raise RequestError(f"{one.source} has only {total} lines.")
         last = min(first + count - 1, total) if count else total
-        wanted = ("\n".join(lines[first - 1 : last]) + "\n" * (last < len(lines)))[column - 1 :]
+        wanted = ("\n".join(lines[first - 1 : last]) + ("\n" if last < len(lines) else ""))[column - 1 :]
         text = self.sizes.within(wanted, self.limit)
         if text == wanted:
             return f"[{one.source}, lines {first}-{last} of {total}]\n{text}"

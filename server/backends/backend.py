@@ -5,27 +5,25 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from warmline.server.backends.inbox import Inbox
 from warmline.server.inspector.run import Run
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.planner import Plan
 from warmline.server.reply import End, Event
-from warmline.server.steering import Inbox
 from warmline.server.turn import Role, Turn
-
-
-class PromptMismatch(Exception):
-    """The engine was about to get other tokens than those that were planned."""
 
 
 @dataclass(frozen=True)
 class Caller:
+    """The HTTP request that a run answers."""
+
     reply_id: str
     request: Any  # over HTTP; vLLM reads its headers
 
 
 @dataclass(frozen=True)
-class Order:
-    """For one run."""
+class GenerationRequest:
+    """What a backend needs for one run of the model."""
 
     turn: Turn
     mask: Mask
@@ -37,18 +35,26 @@ class Order:
 
 
 class Backend(Protocol):
+    """Something that runs a model: the local engine, or another server."""
+
     longest: int  # prompt that it takes
     can_call: bool
 
-    async def start(self, order: Order) -> AsyncGenerator[Event, None]:
-        """Raises `Refusal` before anything is sent, wherever that can be known."""
+    async def start(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
+        """Raises `RequestError` before anything is sent, wherever that can be known."""
 
     def interjecting_role(self, turn: Turn) -> Role:
         """For a message that the server puts after the turn's history."""
 
 
-async def finish(backend: Backend, order: Order) -> End:
+async def begun(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
+    """Runs them as far as the first `Pending`, so that an early error can still set the HTTP status."""
+    await anext(events)
+    return events
+
+
+async def finish(backend: Backend, request: GenerationRequest) -> End:
     """A run of which only the end matters."""
-    async with aclosing(await backend.start(order)) as events:
+    async with aclosing(await backend.start(request)) as events:
         (end,) = [event async for event in events if isinstance(event, End)]
     return end

@@ -3,10 +3,9 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,38 +14,30 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
 from warmline.scheduler.hints import ACTION, INTERRUPTED, MARKERS, TABLE, Hints
-from warmline.server.backend import PromptMismatch
+from warmline.server.backends.engine import Generation, InterruptCheck, PromptMismatch
 from warmline.server.engine.ranks import Ranks
 from warmline.server.reply import Usage
-from warmline.server.steering import Inbox
 from warmline.server.turn import Json
 
 
-@dataclass(frozen=True)
-class Brake:
-    inbox: Inbox
-    is_safe: Callable[[Sequence[int]], bool]  # to stop after these tokens
+class EngineProxy(Generation):
+    """vLLM's engine client, as the Chat handler sees it in one run."""
 
-
-class Tap:
     def __init__(
         self,
         client: Any,
         hints: Hints,
         ranks: Ranks | None,
-        brake: Brake | None,
+        check: InterruptCheck | None,
         planned: list[int] | None = None,
         table: bytes | None = None,
     ) -> None:
         """`table` is the packed grammar, if the mask is enforced on the device."""
-        self._client, self._hints, self._ranks, self._brake = client, hints, ranks, brake
+        self._client, self._hints, self._ranks, self._check = client, hints, ranks, check
         self._planned, self._table = planned, table
         self.report: Json = {}  # the scheduler's, on a request of the self-test
         self.generated: defaultdict[int, list[int]] = defaultdict(list)
         self.usage = Usage()
-        self.prompt: Sequence[int] = ()
-        self.interrupted = False
-        self.first_token_at: float | None = None  # on the monotonic clock
         self._request_id = ""
 
     def __getattr__(self, name: str) -> Any:
@@ -72,16 +63,15 @@ class Tap:
     async def _outputs(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
         payload, sent = vars(self._hints), time.monotonic()
         request_id = self._request_id = f"{request_id}-{self._hints.lease}"  # two clients' ids may clash
-        options["kv_hints"] = KvHintsEnvelope(
-            "0.1", request_id, [KvHintAction(request_id, ACTION, "1", payload)]
-        )
+        action = KvHintAction(request_id, ACTION, "1", payload)
+        options["kv_hints"] = KvHintsEnvelope("0.1", request_id, [action])
         if self._table:
             params.extra_args = (params.extra_args or {}) | {TABLE: self._table, MARKERS: self._hints.markers}
-        in_deltas, brake = params.output_kind == RequestOutputKind.DELTA, self._brake
-        if brake and not in_deltas:
-            brake.inbox.on_message = partial(self._watch, params)
-            if brake.inbox.waiting:
-                brake.inbox.on_message()
+        in_deltas, check = params.output_kind == RequestOutputKind.DELTA, self._check
+        if check and not in_deltas:
+            check.inbox.on_message = partial(self._watch, params)
+            if check.inbox.waiting:
+                check.inbox.on_message()
         with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
             async with aclosing(self._client.generate(prompt, params, request_id, **options)) as outputs:
                 async for output in outputs:
@@ -95,12 +85,7 @@ class Tap:
                     for choice in output.outputs:
                         known = self.generated[choice.index]
                         known[len(known) if in_deltas else 0 :] = choice.token_ids
-                    if (
-                        brake
-                        and brake.inbox.waiting
-                        and not output.finished
-                        and brake.is_safe(self.generated[0])
-                    ):
+                    if check and not output.finished and check.is_due(self.generated[0]):
                         await self._interrupt(output)
                         break
                     yield output

@@ -12,7 +12,7 @@ from warmline.server.api.common import openai_error
 from warmline.server.api.messages import Messages
 from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import refused
-from warmline.server.turn import Refusal
+from warmline.server.turn import RequestError
 
 MAX_BODY_BYTES = 64 << 20
 
@@ -26,8 +26,8 @@ _SEPARATED = re.compile(
 _TOO_LARGE = f"the request is larger than {MAX_BODY_BYTES >> 20} MB"
 
 
-class Door:
-    """Middleware. It is the outermost, so it runs before vLLM's own check of the key."""
+class AuthMiddleware:
+    """The outermost middleware, which checks keys and limits before vLLM's own check of the key."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -50,17 +50,17 @@ class Door:
         finally:
             self._inside[tenant] -= queues
 
-    def _refusal(self, request: HTTPConnection, path: str, tenant: str, queues: bool) -> Refusal | None:
+    def _refusal(self, request: HTTPConnection, path: str, tenant: str, queues: bool) -> RequestError | None:
         state = request.app.state
         if state.tenants and not _OPEN.fullmatch(path):
             if not tenant:
-                return Refusal("the API key is missing or wrong", status=401)
+                return RequestError("the API key is missing or wrong", status=401)
             if not _SEPARATED.fullmatch(path):
-                return Refusal(f"a server with API keys has no route {path[:80]!r}", status=404)
+                return RequestError(f"a server with API keys has no route {path[:80]!r}", status=404)
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return Refusal(_TOO_LARGE, status=413)
+            return RequestError(_TOO_LARGE, status=413)
         if queues and self._inside[tenant] >= (limit := state.args.warmline.server.max_requests):
-            return Refusal(
+            return RequestError(
                 f"{limit} requests of yours are running or waiting, which is the limit", status=429
             )
         return None

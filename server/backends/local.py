@@ -3,23 +3,23 @@
 import logging
 from array import array
 from collections.abc import AsyncGenerator, Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS
 from warmline.server import metrics
-from warmline.server.backend import Order, PromptMismatch
+from warmline.server.backends.backend import GenerationRequest, begun
+from warmline.server.backends.engine import Engine, Generation, InterruptCheck, Job, PromptMismatch
+from warmline.server.backends.hinting import hints_for
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
-from warmline.server.context.health import Health, assess
+from warmline.server.context.health import assess
 from warmline.server.context.sizes import Sizes
-from warmline.server.engine.generation import Engine, Job
-from warmline.server.engine.tap import Brake, Tap
-from warmline.server.hinting import hints_for
-from warmline.server.inspector.run import Run
-from warmline.server.inspector.sight import Sight, Stretch, sight_of
+from warmline.server.inspector.snapshot import PromptSnapshot, TokenSpan, snapshot_of
 from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
@@ -28,34 +28,19 @@ from warmline.server.masking.validation import violation
 from warmline.server.planner import roles
 from warmline.server.planner.briefing import inlined
 from warmline.server.planner.planner import Outcome, Plan, Planner
-from warmline.server.reply import Diagnosis, End, Event, Report, Start
+from warmline.server.reply import Diagnosis, End, Event, Health, Pending, Report, Start
 from warmline.server.threads import on
-from warmline.server.turn import Change, Json, Message, Refusal, Role, Turn
+from warmline.server.turn import Json, Message, RequestError, Role, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
 # Fields of vLLM's that ask it to make the prompt in its own way.
-_RENDERS_ITSELF = (
-    "chat_template",
-    "echo",
-    "truncate_prompt_tokens",
-    "add_special_tokens",
-    "return_prompt_text",
-)
+_OWN_PROMPT = ("chat_template", "echo", "truncate_prompt_tokens", "add_special_tokens", "return_prompt_text")
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    job: Job
-    plan: Plan | None
-    grammar: ReplyGrammar | None
-    diagnosis: Diagnosis | None
-    changes: tuple[Change, ...]
-    health: Future[Health | None]
-    run: Run
+class LocalBackend:
+    """The `Backend` for this server's own engine. `_run` shows a run's way."""
 
-
-class Runner:
     def __init__(
         self,
         engine: Engine,
@@ -72,20 +57,20 @@ class Runner:
         self.longest = engine.limits.context - 1
         self.can_call = engine.parses_calls and planner is not None and planner.traits.tools != "not shown"
 
-    async def start(self, order: Order) -> AsyncGenerator[Event, None]:
-        plan, changes = await self._plan(order.turn, order.mask)
-        plan = plan.in_place_of(order.uncut) if plan and order.uncut else plan
+    async def start(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
+        plan, changes = await self._plan(request.turn, request.mask)
+        plan = plan.in_place_of(request.uncut) if plan and request.uncut else plan
         try:
-            return await self._start(order, plan, changes)
+            return await begun(self._run(request, plan, changes))
         except PromptMismatch as mismatch:
             logger.error("Serving the plain rendering: %s", mismatch)
             metrics.PLANNER_FAULTS.inc()
-            return await self._start(order, None, _plainly(order.turn, "planner"))
+            return await begun(self._run(request, None, _plainly(request.turn, "planner")))
 
-    async def _start(
-        self, order: Order, plan: Plan | None, changes: tuple[Change, ...]
+    async def _run(
+        self, request: GenerationRequest, plan: Plan | None, changes: tuple[Change, ...]
     ) -> AsyncGenerator[Event, None]:
-        turn, mask = order.turn, order.mask
+        turn, mask, run = request.turn, request.mask, request.run
         grammar, table = await self._compile(turn, mask, plan)
         job = Job(
             turn=turn if plan else self._as_stock(turn),
@@ -93,32 +78,38 @@ class Runner:
             tokens=plan.tokens.tolist() if plan else None,
             hints=hints_for(turn, plan, grammar, self._compiler, self._engine.think_tags or ()),
             reader=self._reader(mask, grammar),
-            brake=Brake(order.inbox, partial(self._is_safe, mask)) if order.inbox else None,
+            check=InterruptCheck(request.inbox, partial(self._is_safe, mask)) if request.inbox else None,
             table=table,
         )
-        if order.inbox:
-            order.inbox.answer_to(job.hints.conversation)
+        if request.inbox:
+            request.inbox.answer_to(job.hints.conversation)
         diagnosis = await on(self._planning, self._diagnose, turn, plan) if turn.compare_with else None
-        # It is assessed while the engine works.
-        health = self._planning.submit(self._assess, plan, order.window or self.longest)
-        tap, run = self._engine.tap(job), order.run
-        run.conversation, run.has_begun = job.hints.conversation, tap.has_begun
+        health = self._planning.submit(self._assess, plan, request.window)  # while the engine works
+        proxy = self._engine.proxy(job)
+        run.conversation, run.has_begun = job.hints.conversation, proxy.has_begun
         run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)
-        run.defined = tuple(
-            dict.fromkeys([*(plan.view.known if plan else ()), *(t.name for t in turn.tools)])
-        )
-        events = await self._engine.start(job, tap, order.caller.request)
-        if grammar:
-            metrics.MASKS.labels("device" if table else "host").inc()
-        prepared = _Prepared(job, plan, grammar, diagnosis, changes, health, run)
-        return self._finish(events, tap, prepared, order.caller.reply_id)
+        known = plan.view.known if plan else {}
+        run.defined = tuple(dict.fromkeys([*known, *(tool.name for tool in turn.tools)]))
+        async with aclosing(await self._engine.start(job, proxy, request.caller.request)) as events:
+            if grammar:
+                metrics.MASKS.labels("device" if table else "host").inc()
+            yield Pending()
+            async for event in events:
+                if isinstance(event, Start):
+                    event = replace(event, diagnosis=diagnosis)
+                elif isinstance(event, End):
+                    # Recorded before the client hears of the end, since its next turn may follow at once.
+                    found = await on(self._planning, self._record, request, plan, job, proxy, event, health)
+                    report = replace(found, changes=(*changes, *_violations(event, grammar)))
+                    metrics.count(report, event.usage)
+                    event = replace(event, report=report)
+                yield event
 
     async def forget(self, tenant: str, conversation: str) -> bool:
         """Releases its leases too. False if the ledger didn't know it."""
         await self._engine.release(tenant, conversation)
-        return bool(
-            self._planner and await on(self._planning, self._planner.ledger.forget, tenant, conversation)
-        )
+        ledger = self._planner and self._planner.ledger
+        return bool(ledger and await on(self._planning, ledger.forget, tenant, conversation))
 
     def interjecting_role(self, turn: Turn) -> Role:
         """At a user's message some templates drop the reasoning before it, and so lose the cache."""
@@ -146,11 +137,8 @@ class Runner:
 
     async def count(self, turn: Turn, mask: Mask) -> int:
         plan, _ = await self._plan(turn, mask, counting=True)
-        return (
-            len(plan.tokens)
-            if plan
-            else await self._engine.count(Job(inlined(turn), mask, None, Hints(), None))
-        )
+        job = Job(inlined(turn), mask, None, Hints(), None)
+        return len(plan.tokens) if plan else await self._engine.count(job)
 
     def draft(self, turn: Turn, mask: Mask) -> Plan:
         """A plan of any length, from which nothing is learned. It blocks, so it is not for the event loop."""
@@ -165,7 +153,7 @@ class Runner:
             try:
                 plan = await on(self._planning, partial(self._planner.plan, counting=counting), turn, mask)
                 return plan, (*plan.lineage.turn.changes, *plan.changes)
-            except Refusal:
+            except RequestError:
                 raise
             except Exception:  # a fault of ours costs speed, not the answer
                 logger.exception("Planning failed; serving the plain rendering")
@@ -187,7 +175,7 @@ class Runner:
         """
         if self._compiler is None:
             if mask.narrowed or (mask.mode == "required" and not self._engine.parses_calls):
-                raise Refusal(
+                raise RequestError(
                     "this model's call format is unknown, so a tool mask can't be enforced", "tool_choice"
                 )
             return None, None
@@ -205,10 +193,8 @@ class Runner:
             checked_later=turn.aside,
         )
         # A table holds no schema, and only the model's own stop tokens.
-        needs_host = (
-            answer is not None or turn.sampling.get("stop_token_ids") or any(t.strict for t in mask.tools)
-        )
-        if self._tables and not needs_host:
+        is_strict = answer is not None or any(tool.strict for tool in mask.tools)
+        if self._tables and not (is_strict or turn.sampling.get("stop_token_ids")):
             finite = await on(self._compiling, partial(compile_mask, finite=True), mask)
             if table := await on(self._compiling, self._tables.table, finite.grammar, finite.prefill):
                 return finite, table
@@ -229,84 +215,68 @@ class Runner:
         miss = comparison.change(self._engine.limits.block)
         return Diagnosis("miss" if miss else "hit", miss, comparison.reusable)
 
-    def _assess(self, plan: Plan | None, window: int) -> Health | None:
+    def _assess(self, plan: Plan | None, window: int | None) -> Health | None:
         if plan is None or self.sizes is None:
             return None
         briefed = [Message("system", (text,)) for text in plan.view.briefed.sections.values()]
-        messages = (*plan.view.told.system, *briefed, *plan.lineage.history)
-        return assess(messages, plan.view.known.values(), len(plan.tokens), window, self.sizes)
+        messages, tools = (*plan.view.told.system, *briefed, *plan.lineage.history), plan.view.known.values()
+        return assess(messages, tools, len(plan.tokens), window or self.longest, self.sizes)
 
-    async def _finish(
-        self, events: AsyncGenerator[Event, None], tap: Tap, prepared: _Prepared, reply_id: str
-    ) -> AsyncGenerator[Event, None]:
-        async with aclosing(events):
-            async for event in events:
-                if isinstance(event, Start):
-                    event = replace(event, diagnosis=prepared.diagnosis)
-                elif isinstance(event, End):
-                    # Recorded before the client hears of the end, since its next turn may follow at once.
-                    event = replace(
-                        event, report=await on(self._planning, self._record, prepared, event, tap, reply_id)
-                    )
-                yield event
-
-    def _record(self, prepared: _Prepared, end: End, tap: Tap, reply_id: str) -> Report:
-        plan, miss, health = prepared.plan, None, None
-        changes = (*prepared.changes, *_violations(end, prepared.grammar))
-        prepared.run.first_token_at = tap.first_token_at
-        is_shown = self._planner and self._config.inspector.prompts
-        if is_shown and not plan:
-            prepared.run.sight = Sight([Stretch(array("I", tap.prompt))], [])
-        if plan and self._planner and not prepared.job.turn.aside:
-            try:
-                miss = self._planner.miss(plan, end.usage.cached)
-                for index, ending in enumerate(end.endings):
-                    whole = ending.reason != "length" and not isinstance(ending.stop, str)
-                    generated = [] if prepared.job.turn.prewarm else tap.generated[index]
-                    generated = self._ended(plan, generated) if tap.interrupted else generated
-                    outcome = Outcome(
-                        reply_id, ending.message, generated, whole, end.usage.cached, ending.issued
-                    )
-                    self._planner.record(plan, outcome, TURN_SECONDS if prepared.job.hints.may_return else 0)
-                health = prepared.health.result()
-                if is_shown:
-                    difference = self._planner.difference(plan, miss)
-                    prepared.run.sight = sight_of(plan, prepared.job.turn.briefing.text, difference)
-            except Exception:
-                logger.exception("Recording a turn failed")
-                metrics.PLANNER_FAULTS.inc()
-        report = Report(prepared.job.hints.conversation, miss, changes, health)
-        metrics.count(report, end.usage)
+    def _record(
+        self, request: GenerationRequest, plan: Plan | None, job: Job, made: Generation, end: End, health: Any
+    ) -> Report:
+        """Tells the ledger and the inspector of a run. `health` is the future of `_assess`."""
+        run, planner, is_shown = request.run, self._planner, self._config.inspector.prompts
+        run.first_token_at, report = made.first_token_at, Report(job.hints.conversation, None, ())
+        if is_shown and planner and not plan:
+            run.snapshot = PromptSnapshot([TokenSpan(array("I", made.prompt))], [])
+        if not (plan and planner) or job.turn.aside:
+            return report
+        try:
+            report = replace(report, miss=planner.miss(plan, end.usage.cached))
+            for index, ending in enumerate(end.endings):
+                whole = ending.reason != "length" and not isinstance(ending.stop, str)
+                tokens = [] if job.turn.prewarm else made.generated[index]
+                tokens = self._ended(plan, tokens) if made.interrupted else tokens
+                reply_id, cached = request.caller.reply_id, end.usage.cached
+                outcome = Outcome(reply_id, ending.message, tokens, whole, cached, ending.issued)
+                planner.record(plan, outcome, TURN_SECONDS if job.hints.may_return else 0)
+            report = replace(report, context=health.result())
+            if is_shown:
+                difference = planner.difference(plan, report.miss)
+                run.snapshot = snapshot_of(plan, job.turn.briefing.text, difference)
+        except Exception:
+            logger.exception("Recording a turn failed")
+            metrics.PLANNER_FAULTS.inc()
         return report
 
 
 def _plainly(turn: Turn, reason: str) -> tuple[Change, ...]:
-    return (*inlined(turn).changes, Change("served_plainly", reason))
+    return (*inlined(turn).changes, Change(ChangeKind.SERVED_PLAINLY, reason))
 
 
 def _unplannable(turn: Turn) -> str:
     """The place of something that only vLLM can turn into a prompt."""
     places = [message.where for message in turn.messages if message.media]
-    places += [field for field in _RENDERS_ITSELF if turn.sampling.get(field)]
+    places += [field for field in _OWN_PROMPT if turn.sampling.get(field)]
     return places[0] if places else ""
 
 
 def _answer_schema(turn: Turn, mask: Mask) -> Json | None:
     """What `response_format` demands of a reply that makes no call."""
     if mask.tools and turn.sampling.get("use_beam_search"):
-        raise Refusal("beam search can't be used with tools", "use_beam_search")
+        raise RequestError("beam search can't be used with tools", "use_beam_search")
     match turn.sampling.get("response_format"), turn.sampling.get("structured_outputs"):
         case ((None | {"type": "text"}), None):
             return None
-        case ({"type": "json_schema", "json_schema": {"schema": dict(schema)}}, None) | (
-            None,
-            {"json": dict(schema)},
-        ):
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}, None:
+            return schema
+        case None, {"json": dict(schema)}:
             return schema
         case {"type": "json_object"}, None:
             return {"type": "object"}
     if mask.tools:
-        raise Refusal(
+        raise RequestError(
             "with tools, the reply's format must be a JSON schema or json_object", "response_format"
         )
     return {}
@@ -316,7 +286,5 @@ def _violations(end: End, grammar: ReplyGrammar | None) -> list[Change]:
     """A bound that the grammar had to relax is checked here."""
     unchecked = grammar.unchecked if grammar else {}
     calls = [call for ending in end.endings for call in ending.message.calls if call.name in unchecked]
-    found = [
-        (call.name, violation(call.arguments, unchecked[call.name], unchecked[call.name])) for call in calls
-    ]
-    return [Change("schema_violated", f"{name}: {problem}") for name, problem in found if problem]
+    found = [(one.name, violation(one.arguments, unchecked[one.name], unchecked[one.name])) for one in calls]
+    return [Change(ChangeKind.SCHEMA_VIOLATED, f"{name}: {problem}") for name, problem in found if problem]

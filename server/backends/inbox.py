@@ -1,15 +1,16 @@
-"""Messages for replies that are running. For the event loop alone."""
+"""Steering messages for a reply that is running. For the event loop alone."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from warmline.server.context import offer
-from warmline.server.turn import Refusal, Turn
+from warmline.server.turn import RequestError, Turn
 
 MAX_MESSAGES, MAX_CHARACTERS = 32, 100_000  # for one reply
 
 
 class Inbox:
+    """The steering messages that one running reply has not yet taken in."""
+
     def __init__(self, turn: Turn, reply_id: str, names: dict[tuple[str, str], list["Inbox"]]) -> None:
         self._turn, self.reply_id, self._names, self._keys = turn, reply_id, names, set[tuple[str, str]]()
         self.waiting: list[str] = []
@@ -18,7 +19,7 @@ class Inbox:
 
     @property
     def weight(self) -> tuple[bool, int]:
-        """Clients ask for a title under the id of the agent's own reply, which is the one that is meant."""
+        """Of the replies that run under one name, the heaviest is meant."""
         return bool(self._turn.tools), len(self._turn.messages)
 
     def answer_to(self, name: str) -> None:
@@ -28,12 +29,12 @@ class Inbox:
 
     def post(self, message: str) -> None:
         if not offer.is_free(self._turn) or offer.has_form(self._turn):
-            raise Refusal(
+            raise RequestError(
                 "a reply can't be steered if it has a prescribed format, a prefill or several choices",
                 status=409,
             )
         if self._messages >= MAX_MESSAGES or self._characters + len(message) > MAX_CHARACTERS:
-            raise Refusal(
+            raise RequestError(
                 f"a reply takes at most {MAX_MESSAGES} messages, of {MAX_CHARACTERS} characters in all",
                 status=413,
             )
@@ -51,23 +52,3 @@ class Inbox:
             self._names[key].remove(self)
             if not self._names[key]:
                 del self._names[key]
-
-
-class Inboxes:
-    def __init__(self) -> None:
-        self._names: dict[tuple[str, str], list[Inbox]] = {}
-
-    @contextmanager
-    def open(self, turn: Turn, reply_id: str) -> Iterator[Inbox]:
-        inbox = Inbox(turn, reply_id, self._names)
-        inbox.answer_to(reply_id)
-        inbox.answer_to(turn.conversation)
-        try:
-            yield inbox
-        finally:
-            inbox.close()
-
-    def find(self, tenant: str, name: str) -> Inbox | None:
-        """By the id of a conversation or of a reply."""
-        running = self._names.get((tenant, name), [])
-        return max(reversed(running), key=lambda inbox: inbox.weight, default=None)

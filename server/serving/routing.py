@@ -3,20 +3,26 @@
 import logging
 from dataclasses import replace
 
-from warmline.server.backend import Backend
+from warmline.server.backends.backend import Backend
+from warmline.server.backends.remote import RemoteBackend
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
-from warmline.server.context.database import StoreError
 from warmline.server.context.store import Store, Text
-from warmline.server.remote import Remote
-from warmline.server.turn import Change, Message, Turn, digest
+from warmline.server.database import StoreError
+from warmline.server.serving.conversations import is_side
+from warmline.server.turn import Message, Turn, digest
 
 logger = logging.getLogger("vllm.warmline")
 
 
 class Router:
+    """The choice of a backend for each turn, summary and fork."""
+
     def __init__(self, config: Config, local: Backend, store: Store) -> None:
         self._routes, self._local, self._store = config.routes, local, store
-        self._remotes = {name: Remote(name, own, local.longest) for name, own in config.backends.items()}
+        self._remotes = {
+            name: RemoteBackend(name, own, local.longest) for name, own in config.backends.items()
+        }
         self.has_aliases = bool(config.routes.models)
 
     def backend(self, turn: Turn) -> Backend:
@@ -41,24 +47,21 @@ class Router:
         try:
             found, reference = self._store.last_labelled(turn.tenant, labels)
             place = places[(found - 1) % len(places)]  # with none found, the one asked for
-            model = (
-                "" if place == asked else (self._store.get(turn.tenant, reference) or "").partition("\n")[2]
-            )
+            stored = None if place == asked else self._store.get(turn.tenant, reference)
         except StoreError as error:
             logger.warning("A conversation's route was not read: %s", error)
             return turn
+        model = (stored or "").partition("\n")[2]
         if place == asked or self._place(model) != place:  # the config has changed since
             return turn
-        return replace(turn, model=model, changes=(*turn.changes, Change("route_kept", "model")))
+        return replace(turn, model=model, changes=(*turn.changes, Change(ChangeKind.ROUTE_KEPT, "model")))
 
     def remember(self, turn: Turn, reply: Message) -> None:
         """For the store's thread."""
         marks = [*_id_marks(turn), _reply_mark(turn, len(turn.messages), reply)]
         labels = [digest(mark, self._place(turn.model)) for mark in marks]
         try:
-            self._store.put(
-                turn.tenant, [Text(f"{label.hex()}\n{turn.model}", label=label) for label in labels]
-            )
+            self._store.put(turn.tenant, [Text(f"{one.hex()}\n{turn.model}", label=one) for one in labels])
         except StoreError as error:
             logger.warning("A conversation's route was not stored: %s", error)
 
@@ -67,9 +70,9 @@ class Router:
 
 
 def _id_marks(turn: Turn) -> list[bytes]:
-    """A request with no tools and no history, as for a title, says nothing of the conversation's place."""
-    is_side = not turn.tools and len(turn.history) <= 1
-    return [digest("route", turn.tenant, turn.conversation)] * bool(turn.conversation and not is_side)
+    """A side request says nothing of its conversation's place."""
+    is_named = turn.conversation and not is_side(turn)
+    return [digest("route", turn.tenant, turn.conversation)] if is_named else []
 
 
 def _reply_mark(turn: Turn, place: int, reply: Message) -> bytes:

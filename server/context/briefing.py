@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.context import recitation
 from warmline.server.context.workspace.files import Workspace
 from warmline.server.context.workspace.meanings import DESIGN, MEMORY, REQUIREMENTS, TASKS
-from warmline.server.turn import Briefing, Change, Turn
+from warmline.server.turn import Briefing, Turn
 
 _TASKS = f"Still open in {TASKS}"
 
 
 def briefed(turn: Turn, workspace: Workspace) -> Turn:
     """A mistyped name is an empty workspace, so the reply says so."""
-    missing = [Change("workspace_empty", workspace.name)] * (not workspace.exists)
+    missing = [] if workspace.exists else [Change(ChangeKind.WORKSPACE_EMPTY, workspace.name)]
     return replace(turn, briefing=briefing(workspace), changes=(*turn.changes, *missing))
 
 

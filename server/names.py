@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from warmline.server.turn import Refusal
+from warmline.server.turn import RequestError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_PATH_BYTES = 512
@@ -14,7 +14,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\\\u2028\u2029\ud800-\udfff]")
 
 def checked_name(name: str) -> str:
     if not _NAME.fullmatch(name):
-        raise Refusal(
+        raise RequestError(
             f"the workspace name {name[:80]!r} must be 1 to 64 letters, digits, dots, hyphens or "
             "underscores, and begin with a letter or a digit",
             "workspace",
@@ -40,18 +40,18 @@ def checked_path(path: str) -> str:
         problem = f"is longer than {MAX_PATH_BYTES} bytes, or than 255 in one part"
     else:
         return path
-    raise Refusal(f"the path {path[:80]!r} {problem}", "path")
+    raise RequestError(f"the path {path[:80]!r} {problem}", "path")
 
 
 def checked_text(path: str, body: bytes, limit: int = MAX_FILE_BYTES) -> str:
     if len(body) > limit:
-        raise Refusal(f"{path} is larger than its limit of {limit >> 10} KB", status=413)
+        raise RequestError(f"{path} is larger than its limit of {limit >> 10} KB", status=413)
     try:
         text = as_text(body)
     except UnicodeDecodeError as error:
-        raise Refusal(f"{path} is not UTF-8 text: see byte {error.start}", status=415) from None
+        raise RequestError(f"{path} is not UTF-8 text: see byte {error.start}", status=415) from None
     if "\0" in text:
-        raise Refusal(f"{path} is not UTF-8 text: it has a zero byte", status=415)
+        raise RequestError(f"{path} is not UTF-8 text: it has a zero byte", status=415)
     return text
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from warmline.server.changes import ChangeKind
 from warmline.server.context.definitions import NAMES
 from warmline.server.planner.miss import Difference
 from warmline.server.planner.planner import Plan
@@ -17,7 +18,9 @@ Decode = Callable[[Sequence[int]], str]
 _ANCHOR = 32  # characters
 
 
-class Stretch(NamedTuple):
+class TokenSpan(NamedTuple):
+    """Consecutive tokens of a prompt, which turns can share."""
+
     tokens: "array[int]"
     generated: str = ""  # as in `Piece`
 
@@ -32,13 +35,15 @@ class Landmark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sight:
-    stretches: list[Stretch]
+class PromptSnapshot:
+    """A prompt as the model saw it."""
+
+    spans: list[TokenSpan]
     landmarks: list[Landmark]
     difference: Difference | None = None
 
 
-def sight_of(plan: Plan, briefing: str, difference: Difference | None) -> Sight:
+def snapshot_of(plan: Plan, briefing: str, difference: Difference | None) -> PromptSnapshot:
     """Nothing is searched for until someone looks, and a plain turn has no landmarks."""
     history, landmarks = plan.lineage.history, list(_in_head(plan, briefing))
     if plan.view.notes or any(message.change for message in history):
@@ -48,20 +53,21 @@ def sight_of(plan: Plan, briefing: str, difference: Difference | None) -> Sight:
         for position, message in enumerate(history):
             landmarks += [*notes[position], *_in_message(message)]
         landmarks += notes[len(history)]
-    stretches = [Stretch(piece.tokens, piece.generated) for piece in plan.prompt.pieces]
-    return Sight(stretches, landmarks, difference)
+    spans = [TokenSpan(piece.tokens, piece.generated) for piece in plan.prompt.pieces]
+    return PromptSnapshot(spans, landmarks, difference)
 
 
 def _in_head(plan: Plan, briefing: str) -> Iterator[Landmark]:
     kinds = {change.kind for change in plan.lineage.turn.changes}
     sent = {tool.name for tool in plan.lineage.head.tools}
     for tool in plan.view.shown.tools:
-        if tool.name not in sent:
-            yield Landmark(tool.description or tool.name, "tool_kept_and_masked", tool.name, in_order=False)
-        elif tool.name in NAMES and "server_tools_added" in kinds:
-            yield Landmark(tool.description or tool.name, "server_tools_added", tool.name, in_order=False)
-    if "workspace_in_head" in kinds:  # as part of the instructions, not as a note
-        yield Landmark(briefing, "workspace_in_head", plan.lineage.turn.briefing.workspace, in_order=False)
+        is_ours = tool.name in NAMES and ChangeKind.SERVER_TOOLS_ADDED in kinds
+        if is_ours or tool.name not in sent:
+            kind = ChangeKind.SERVER_TOOLS_ADDED if tool.name in sent else ChangeKind.TOOL_KEPT_AND_MASKED
+            yield Landmark(tool.description or tool.name, kind, tool.name, in_order=False)
+    if ChangeKind.WORKSPACE_IN_HEAD in kinds:  # as part of the instructions, not as a note
+        workspace = plan.lineage.turn.briefing.workspace
+        yield Landmark(briefing, ChangeKind.WORKSPACE_IN_HEAD, workspace, in_order=False)
 
 
 def _in_message(message: Message) -> list[Landmark]:
@@ -70,23 +76,21 @@ def _in_message(message: Message) -> list[Landmark]:
     return [Landmark(text, message.change, message.where if message.change else "") for text in texts if text]
 
 
-def segments(stretches: Sequence[Stretch], landmarks: Sequence[Landmark], decode: Decode) -> list[Json]:
+def segments(spans: Sequence[TokenSpan], landmarks: Sequence[Landmark], decode: Decode) -> list[Json]:
     """The window's text, cut where a change begins or ends."""
-    text = decode([token for stretch in stretches for token in stretch.tokens])
+    text = decode([token for span in spans for token in span.tokens])
     replies = [
-        Landmark(decode(stretch.tokens), "generated_tokens_kept", stretch.generated)
-        for stretch in stretches
-        if stretch.generated
+        Landmark(decode(span.tokens), ChangeKind.GENERATED_TOKENS_KEPT, span.generated)
+        for span in spans
+        if span.generated
     ]
     cut: list[Json] = []
     position = 0
     for start, end, landmark in sorted([*_found(text, landmarks), *_found(text, replies)]):
         if start >= position:
             change = {"kind": landmark.kind, "where": landmark.where}
-            cut += [
-                {"text": text[position:start], "change": None},
-                {"text": text[start:end], "change": change},
-            ]
+            cut.append({"text": text[position:start], "change": None})
+            cut.append({"text": text[start:end], "change": change})
             position = end
     return [segment for segment in [*cut, {"text": text[position:], "change": None}] if segment["text"]]
 

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from warmline.server.reply import Delta, End, Ending, Event, Iteration, Report, Start, Usage, overall
+from warmline.server.shapes import without
 from warmline.server.turn import Message, Turn
 
 _LIMITS = ("max_completion_tokens", "max_tokens")
-_FIRST_ONLY = ("prompt_token_ids", "prompt_text")
 _GAP = "\n\n"
 
 
-class Joined:
+class ReplyAccumulator:
+    """The runs of one request so far, joined into the reply that the client sees."""
+
     def __init__(self, turn: Turn, is_ours: Callable[[str], bool]) -> None:
         self._is_ours = is_ours
         self._limits = [key for key in _LIMITS if turn.sampling.get(key)]
@@ -31,9 +33,8 @@ class Joined:
 
     @property
     def may_go_on(self) -> bool:
-        return self._ends[-1].endings[0].reason != "length" and (
-            not self._most or self.usage.output < self._most
-        )
+        has_room = not self._most or self.usage.output < self._most
+        return has_room and self._ends[-1].endings[0].reason != "length"
 
     @property
     def usage(self) -> Usage:
@@ -74,18 +75,15 @@ class Joined:
             text, self._gap = (self._gap + event.text, "") if event.text else ("", self._gap)
             (choice,) = event.chunk["choices"]
             # OpenAI's SDK would join a second role to the first.
-            delta = {key: value for key, value in choice["delta"].items() if key != "role"} | {
-                "content": text
-            }
-            chunk = {key: value for key, value in event.chunk.items() if key not in _FIRST_ONLY}
+            delta = without(choice["delta"], "role") | {"content": text}
+            chunk = without(event.chunk, "prompt_token_ids", "prompt_text")  # the first run has told those
             yield Delta(event.reasoning, text, chunk | {"choices": [choice | {"delta": delta}]})
 
     def end(self) -> End:
         end, ending = self._ends[-1], self._ends[-1].endings[0]
         calls = tuple(call for call in ending.message.calls if not self._is_ours(call.name))
-        reason = (
-            "length" if ending.message.calls and not calls else ending.reason
-        )  # it ran out in a step of ours
+        ran_out = ending.message.calls and not calls  # in a step of ours
+        reason = "length" if ran_out else ending.reason
         message = Message("assistant", (self._text,) if self._text else (), self._reasoning, calls)
         reports = [one.report for one in self._ends if one.report]
         is_plain = [iteration.kind for iteration in self._iterations] == ["message"]

@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
+from warmline.server.backends.local import LocalBackend
 from warmline.server.context.sizes import MEDIA_TOKENS
 from warmline.server.context.window import Measured
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.planner import Plan
-from warmline.server.runner import Runner
-from warmline.server.turn import TooLong, Turn
+from warmline.server.turn import RequestError, TooLong, Turn
 
 
-class Scale:
-    """The first plan is that of the uncut window."""
+class PromptCounter:
+    """A counter of one request's windows, as prompts. It reads the ledger, and never changes it."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, local: LocalBackend) -> None:
+        self._local = local
         self._first: Plan | None = None
 
     @property
@@ -26,9 +26,14 @@ class Scale:
         if images:
             turn = replace(turn, messages=tuple(replace(message, media=()) for message in turn.messages))
         try:
-            plan = self._runner.draft(turn, mask)
+            plan = self._local.draft(turn, mask)
         except TooLong as error:
             return Measured(error.tokens)
+        except RequestError:
+            raise
+        except Exception:  # the run itself will log this fault of ours, and be served plainly
+            assert self._local.sizes
+            return Measured(self._local.sizes.total(turn.messages) + MEDIA_TOKENS * images)
         self._first = self._first or plan
         return Measured(len(plan.tokens) + MEDIA_TOKENS * images, plan.loses_history)
 

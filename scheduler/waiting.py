@@ -1,0 +1,92 @@
+"""The order of waiting requests: warm before cold, fair between tenants, and nobody past the longest wait."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import count
+from typing import Any
+
+
+class Lane(IntEnum):
+    """The class of a waiting request. Lower ones go first."""
+
+    RESUMING = 0  # was preempted
+    WARM = 1  # continues a history that is cached
+    MARKED = 2  # mostly lies under a breakpoint
+    COLD = 3
+
+
+@dataclass(eq=False)
+class QueueEntry:
+    """A request's place in the waiting queue."""
+
+    request: Any
+    tenant: str
+    tokens: int
+    priority: int
+    lane: Lane
+    arrived: float
+    fair_start: float | None = None  # its place in the fair order; kept if it is put back
+
+
+class WaitingQueue:
+    """The requests that wait for admission, in our order."""
+
+    def __init__(self, max_wait_s: float) -> None:
+        self._max_wait = max_wait_s
+        self._waiting: dict[QueueEntry, int] = {}  # the number of its live items in the heaps
+        self._by_order: list[tuple[int, Lane, float, int, QueueEntry]] = []
+        self._by_age: list[tuple[float, int, QueueEntry]] = []
+        self._numbers = count()
+        # Start-time fair queueing, in tokens: a tenant's next request starts after the work of its last.
+        self._round = 0.0
+        self._next_start: dict[str, float] = {}
+        self.lanes: Counter[Lane] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def __iter__(self) -> Iterator[QueueEntry]:
+        return iter(self._waiting)
+
+    def __contains__(self, entry: QueueEntry) -> bool:
+        return entry in self._waiting
+
+    def add(self, entry: QueueEntry) -> None:
+        if entry.fair_start is None:
+            entry.fair_start = max(self._round, self._next_start.get(entry.tenant, 0))
+            if entry.lane >= Lane.MARKED:
+                self._next_start[entry.tenant] = entry.fair_start + entry.tokens
+        number = self._waiting[entry] = next(self._numbers)
+        order = entry.fair_start if entry.lane >= Lane.MARKED else entry.arrived
+        heapq.heappush(self._by_order, (entry.priority, entry.lane, order, number, entry))
+        heapq.heappush(self._by_age, (entry.arrived, number, entry))
+        self.lanes[entry.lane] += 1
+
+    def remove(self, entry: QueueEntry) -> None:
+        if self._waiting.pop(entry, None) is not None:
+            self.lanes[entry.lane] -= 1
+            if len(self._by_order) + len(self._by_age) > 4 * len(self._waiting):  # let go of dead items
+                self._by_order = sorted(item for item in self._by_order if self._is_live(item))
+                self._by_age = sorted(item for item in self._by_age if self._is_live(item))
+
+    def served(self, entry: QueueEntry) -> None:
+        self._round = max(self._round, entry.fair_start or 0)
+
+    def is_overdue(self, entry: QueueEntry, now: float) -> bool:
+        return now - entry.arrived >= self._max_wait
+
+    def first(self, now: float) -> QueueEntry:
+        oldest = self._top(self._by_age)
+        return oldest if self.is_overdue(oldest, now) else self._top(self._by_order)
+
+    def _top(self, heap: list[Any]) -> QueueEntry:
+        while not self._is_live(heap[0]):
+            heapq.heappop(heap)
+        entry: QueueEntry = heap[0][-1]
+        return entry
+
+    def _is_live(self, item: tuple[Any, ...]) -> bool:
+        return self._waiting.get(item[-1]) == item[-2]

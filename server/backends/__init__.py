@@ -1,0 +1,1 @@
+"""One run of a model: on this server's engine, or on another server."""

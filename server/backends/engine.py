@@ -1,0 +1,76 @@
+"""What the local backend needs of an engine. `server/engine` gives it vLLM."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from warmline.scheduler.hints import Hints
+from warmline.server.backends.inbox import Inbox
+from warmline.server.masking.compiler import Thinking
+from warmline.server.masking.policy import Mask
+from warmline.server.masking.reader import CallReader
+from warmline.server.planner.planner import Limits
+from warmline.server.reply import Event
+from warmline.server.turn import Turn
+
+
+class PromptMismatch(Exception):
+    """The engine was about to get other tokens than those that were planned."""
+
+
+@dataclass(frozen=True)
+class InterruptCheck:
+    """The test of whether a run should stop now for a steering message."""
+
+    inbox: Inbox
+    is_safe: Callable[[Sequence[int]], bool]  # to stop after these tokens
+
+    def is_due(self, tokens: Sequence[int]) -> bool:
+        return bool(self.inbox.waiting) and self.is_safe(tokens)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run as an engine takes it: the prompt, the grammar and the scheduler's hints."""
+
+    turn: Turn
+    mask: Mask
+    tokens: list[int] | None  # None has vLLM render the turn
+    hints: Hints
+    reader: Callable[[], CallReader] | None  # None leaves calls to vLLM's parser and grammars
+    check: InterruptCheck | None = None
+    table: bytes | None = None  # the packed grammar, if the mask is enforced on the device
+
+
+class Generation(Protocol):
+    """What an engine has made of one job so far."""
+
+    prompt: Sequence[int] = ()
+    generated: Mapping[int, Sequence[int]]  # by choice
+    interrupted: bool = False
+    first_token_at: float | None = None  # on the monotonic clock
+
+    def has_begun(self) -> bool: ...
+
+
+class Engine(Protocol):
+    """Runs jobs on the model."""
+
+    limits: Limits
+    parses_calls: bool
+    think_tags: tuple[str, str] | None = None
+
+    def thinking(self, prompt_tail: str) -> Thinking | None:
+        if self.think_tags is None:
+            return None
+        start, end = self.think_tags
+        return Thinking(start, end, begun=prompt_tail.rfind(start) > prompt_tail.rfind(end))
+
+    def proxy(self, job: Job) -> Generation: ...
+
+    async def start(self, job: Job, proxy: Any, http_request: Any) -> AsyncGenerator[Event, None]:
+        """Takes the job's own `proxy`. For an unstreamed reply it returns only at the end."""
+
+    async def count(self, job: Job) -> int: ...
+
+    async def release(self, tenant: str, conversation: str) -> None: ...

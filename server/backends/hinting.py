@@ -1,0 +1,40 @@
+"""What the scheduler is told of a run: whose it is, which turn it continues, and its grammar."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from secrets import token_hex
+
+from warmline.scheduler.hints import Hints
+from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
+from warmline.server.planner.planner import Plan
+from warmline.server.turn import Turn
+
+
+def hints_for(
+    turn: Turn,
+    plan: Plan | None,
+    grammar: ReplyGrammar | None,
+    compiler: MaskCompiler | None,
+    think_tags: Sequence[str],
+) -> Hints:
+    hints = Hints(
+        tenant=turn.tenant,
+        conversation=turn.conversation or turn.new_id,
+        lease=token_hex(8),
+        may_return=bool(turn.tools) and not turn.aside,
+        breakpoints=[(1 << 30, point.ttl_s) for point in turn.breakpoints[-1:]],
+    )
+    if form := compiler and compiler.format:
+        hints = replace(hints, markers=[*form.markers, *think_tags], call_pattern=form.name_pattern)
+    if grammar:
+        hints = replace(hints, grammar=grammar.grammar, prefill=grammar.prefill, finite=grammar.finite)
+        hints = replace(hints, covers_thinking=bool(think_tags))
+    if plan and (parent := plan.continues):
+        hints = replace(hints, conversation=plan.conversation, history_tokens=parent.tokens)
+        if turn.aside:  # it is as warm as a next turn would be, but leaves the parent's lease alone
+            return replace(hints, continues=hints.lease)
+        hints = replace(hints, continues=parent.lease, supersedes=parent.rival, may_return=True)
+    if plan is None or turn.aside:
+        return hints
+    hints = replace(hints, conversation=plan.conversation, breakpoints=list(plan.breakpoints))
+    return replace(hints, lease=plan.lease, rival=plan.rival)

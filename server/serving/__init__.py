@@ -1,0 +1,1 @@
+"""A request's way through the server, and the conversations that requests belong to."""
