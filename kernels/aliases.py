@@ -69,6 +69,10 @@ NAMES: dict[str, dict[str, str]] = {
         "Stretch": "TokenSpan",
         "sight_of": "snapshot_of",
     },
+    "server.masking.formats": {
+        "GAP": "server.masking.spelling:GAP",
+        "spaced": "server.masking.spelling:spaced",
+    },
     "server.serving.accumulator": {"Joined": "ReplyAccumulator"},
     "server.serving.counter": {"Scale": "PromptCounter"},
     "server.serving.fork_points": {"Parent": "ForkPoint", "Parents": "ForkPoints"},

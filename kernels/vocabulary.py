@@ -1,5 +1,6 @@
 """A tokenizer's tokens as a lazy trie, walked through lexemes with NumPy."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,17 +38,22 @@ class Vocabulary:
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, size: int, markers: Collection[str] = ()) -> Self:
-        """Read a fast Hugging Face tokenizer. Its control tokens are left out, except `markers`."""
-        import llguidance.hf  # only here, so that the kernels run with torch and Triton alone
+        return cls(cls.bytes_of(tokenizer, size, markers))
 
-        decoder = llguidance.hf.from_tokenizer(tokenizer, slices=[])
-        known = min(size, decoder.vocab_size)
-        tokens = [decoder.decode_bytes([token]) for token in range(known)] + [b""] * (size - known)
-        for token, added in tokenizer.added_tokens_decoder.items():
-            if token < size:
-                usable = not added.special or added.content in markers
-                tokens[token] = added.content.encode() if usable else b""
-        return cls(tokens)
+    @staticmethod
+    def bytes_of(tokenizer: Any, size: int, markers: Collection[str] = ()) -> list[bytes]:
+        """Each token's. Control tokens have none, unless their text is in one of `markers`."""
+        if hasattr(tokenizer, "is_tekken"):  # Mistral's own
+            controls = dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
+        else:
+            controls = {
+                token: one.content for token, one in tokenizer.added_tokens_decoder.items() if one.special
+            }
+        tokens = _spelled(tokenizer, size)
+        for token, text in controls.items():
+            if token < len(tokens):
+                tokens[token] = text.encode() if any(text in marker for marker in markers) else b""
+        return tokens + [b""] * (size - len(tokens))
 
     def pack(self, sets: Sequence[Tokens]) -> Row:
         row = np.zeros(self.words, np.int32)
@@ -156,3 +162,30 @@ class Suffixes:
             self._vocabulary.compact(self._ids[alive & ended]),
             Suffixes(self._vocabulary, self._ids[leaving], positions[leaving]) if leaving.any() else None,
         )
+
+
+def _spelled(tokenizer: Any, size: int) -> list[bytes]:
+    # These are imported only here, so that the kernels run with torch and Triton alone.
+    import llguidance.hf
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if getattr(tokenizer, "is_tekken", False) or hasattr(tokenizer, "backend_tokenizer"):
+        is_tekken = hasattr(tokenizer, "is_tekken")
+        decoder = tokenizer.llg_tokenizer if is_tekken else llguidance.hf.from_tokenizer(tokenizer, slices=[])
+        tokens = [decoder.decode_bytes([token]) for token in range(min(size, decoder.vocab_size))]
+    else:  # a slow tokenizer spells bytes as GPT-2 does, or as SentencePiece does
+        texts = [
+            text or "" for text in tokenizer.convert_ids_to_tokens(list(range(min(size, len(tokenizer)))))
+        ]
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        if "Ġ" in texts:
+            tokens = [bytes(byte_of.get(character, 0) for character in text) for text in texts]
+        else:
+            tokens = [
+                bytes.fromhex(text[3:5]) if re.fullmatch("<0x..>", text) else text.replace("▁", " ").encode()
+                for text in texts
+            ]
+    for token, added in getattr(tokenizer, "added_tokens_decoder", {}).items():
+        if token < len(tokens):
+            tokens[token] = added.content.encode()
+    return tokens

@@ -5,6 +5,7 @@ Where a later release only adds an argument, the adapters pass their arguments o
 
 from collections.abc import Collection, Sequence
 from copy import copy
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -49,9 +50,12 @@ def taking_token_ids(handler: Any, args: Any) -> Any:
     return handler
 
 
-def template_settings(online_renderer: Any) -> Any:
-    """Has `chat_template`, `chat_template_content_format` and `default_chat_template_kwargs`."""
-    return online_renderer if _MINOR < (0, 36) else online_renderer.chat_template_config
+def with_effort_settings(renderer: Any, params: Any) -> Any:
+    """Later releases let the operator map `reasoning_effort`, and give it a default."""
+    if _MINOR < (0, 36):
+        return params
+    effort = params.chat_template_kwargs.get("reasoning_effort")
+    return renderer.resolve_chat_params(replace(params, reasoning_effort=effort))
 
 
 def resumed_requests(scheduler_output: Any) -> Sequence[str]:

@@ -27,6 +27,7 @@ class ChangeKind(StrEnum):
     SCHEMA_VIOLATED = auto()
     ROUTED = auto()
     ROUTE_KEPT = auto()
+    EFFORT_ADJUSTED = auto()
     # Context reduction
     RESULT_OFFLOADED = auto()
     ARGUMENTS_OFFLOADED = auto()

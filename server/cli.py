@@ -18,6 +18,7 @@ _COMMANDS = {
     "workspace": ("warmline.server.commands.workspace", "copy a folder to a workspace, or back"),
     "spec": ("warmline.server.commands.spec", "draft a workspace's requirements, design and tasks"),
     "bench": ("warmline.benchmarks.cli", "replay agent traffic against Warmline and stock vLLM"),
+    "check": ("warmline.server.commands.check", "test what Warmline can do for a model, with no weights"),
     "explain": ("warmline.server.commands.explain", "show where and why recorded requests miss the cache"),
     "simulate": ("warmline.benchmarks.simulate", "run traces through vLLM's scheduler on a virtual clock"),
 }

@@ -119,6 +119,7 @@ class PlannerSettings(Section):
     ledger_mb: int = Field(default=512, gt=0)
     responses_mb: int = Field(default=256, gt=0)
     parents_mb: int = Field(default=256, gt=0)
+    prefill_ahead: bool = True
     note_tokens: int = Field(default=4096, ge=0)
     notes: Literal["before_call", "after_result"] = "before_call"
 

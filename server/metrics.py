@@ -10,6 +10,7 @@ from warmline.scheduler.gauges import SERIES
 from warmline.server.reply import Report, Usage
 
 PLANNER_FAULTS = Counter("warmline_planner_faults", "Turns served plainly because planning failed")
+AHEAD = Counter("warmline_prefilled_ahead_tokens", "Tokens of likely next prompts, prefilled while idle")
 MASKS = Counter("warmline_masked_runs", "Runs of the model under a mask, by where it was enforced", ["where"])
 _PROMPT = Counter("warmline_prompt_tokens", "Prompt tokens, by where they came from", ["source"])
 _MISSED = Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["cause"])

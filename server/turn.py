@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
@@ -65,6 +65,24 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Image:
+    """An image as this model takes it."""
+
+    key: str  # a hash of its bytes
+    placeholder: int  # the token that a renderer writes for it
+    tokens: Sequence[int] = field(compare=False)  # that take the placeholder's place
+
+
+@dataclass(frozen=True)
+class LastRun:
+    """What the scheduler knows a conversation's latest turn by."""
+
+    lease: str
+    tokens: int  # in its prompt
+    was_planned: bool
+
+
+@dataclass(frozen=True)
 class Message:
     """One message of any role. Its fields' names are part of the store's format."""
 
@@ -83,6 +101,13 @@ class Message:
     @cached_property
     def text(self) -> str:
         return "\n".join(self.parts)
+
+    @cached_property
+    def urls(self) -> tuple[str, ...]:
+        """Of each part that is not text. It is empty for a part that is no image."""
+        images = (part.get("image_url") for part in self.media if "text" not in part)
+        urls = (image.get("url") if isinstance(image, dict) else image for image in images)
+        return tuple(url if isinstance(url, str) else "" for url in urls)
 
     @property
     def instructs(self) -> bool:
@@ -225,6 +250,8 @@ class Turn:
     issued: frozenset[str] = frozenset()  # those of `ids` that this server is known to have issued
     # Names its conversation, if the client didn't and it continues none.
     new_id: str = field(default_factory=lambda: f"conv_{token_hex(12)}", compare=False)
+    images: Mapping[str, Image] = field(default_factory=dict, compare=False)  # by URL, once they are read
+    last_run: LastRun | None = None
 
     @property
     def session(self) -> str:

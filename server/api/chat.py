@@ -207,8 +207,13 @@ def _closing(index: int, ending: Ending) -> list[Json]:
 def _usage(end: End) -> Json:
     usage, given = end.usage, end.chunk["usage"]
     details = {"cached_tokens": usage.cached, "cache_write_tokens": usage.written}
-    return dict(given) | {
-        "completion_tokens": usage.output,
-        "total_tokens": usage.prompt + usage.output,
-        "prompt_tokens_details": (given.get("prompt_tokens_details") or {}) | details,
-    }
+    thought = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning}} if usage.reasoning else {}
+    return (
+        dict(given)
+        | thought
+        | {
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
+            "prompt_tokens_details": (given.get("prompt_tokens_details") or {}) | details,
+        }
+    )

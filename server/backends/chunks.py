@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pydantic_core import from_json
 
 from warmline.server.masking.reader import CallReader, new_call_id
+from warmline.server.masking.thoughts import ThoughtReader
 from warmline.server.reply import Delta, End, Ending, Event, Start, Usage
 from warmline.server.shapes import without
 from warmline.server.turn import Call, Json, Message
@@ -17,6 +18,8 @@ _VLLM_RANDOM = "chatcmpl-tool-"  # begins the call ids that vLLM draws
 @dataclass
 class _Choice:
     reader: CallReader | None
+    thoughts: ThoughtReader | None
+    shows_reasoning: bool
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     parsed: dict[int, Json] = field(default_factory=dict)  # calls from vLLM's parser, so far
@@ -25,6 +28,11 @@ class _Choice:
     def add(self, choice: Json, delta: Json) -> tuple[str, str]:
         """The reasoning and the text that can be sent now."""
         reasoning, text = delta.get("reasoning") or "", delta.get("content") or ""
+        if self.thoughts:
+            reasoning, text = self.thoughts.feed(text)
+            held = self.thoughts.finish() if choice.get("finish_reason") else ("", "")
+            reasoning, text = reasoning + held[0], text + held[1]
+        reasoning = reasoning if self.shows_reasoning else ""
         if self.reader:
             text = self.reader.feed(text)
         for position, part in enumerate(delta.get("tool_calls") or ()):
@@ -43,7 +51,8 @@ class _Choice:
             if reason in ("stop", "tool_calls"):
                 reason = "tool_calls" if calls else "stop"
             # Some parsers and backends count their ids, so that all conversations get the same.
-            issued = tuple(call.proof for call in calls if self.reader or call.id.startswith(_VLLM_RANDOM))
+            is_drawn = self.reader and self.reader.draws_ids
+            issued = tuple(call.proof for call in calls if is_drawn or call.id.startswith(_VLLM_RANDOM))
             self.ending = Ending(message, reason, choice.get("stop_reason"), issued)
         return reasoning, text
 
@@ -65,9 +74,17 @@ class _Choice:
 class ChunkReader:
     """A reader of one run's Chat chunks, which gives events."""
 
-    def __init__(self, reader: Callable[[], CallReader] | None, silent: bool) -> None:
+    def __init__(
+        self,
+        reader: Callable[[], CallReader] | None,
+        silent: bool,
+        thoughts: Callable[[], ThoughtReader] | None = None,
+        shows_reasoning: bool = True,
+    ) -> None:
         """A `silent` reply drops its output: vLLM can't prefill without making one token."""
-        self._choices: defaultdict[int, _Choice] = defaultdict(lambda: _Choice(reader() if reader else None))
+        self._choices: defaultdict[int, _Choice] = defaultdict(
+            lambda: _Choice(reader() if reader else None, thoughts() if thoughts else None, shows_reasoning)
+        )
         self._silent = silent
 
     def add(self, chunk: Json, usage: Usage) -> Iterator[Event]:
@@ -81,6 +98,7 @@ class ChunkReader:
                 delta |= {"content": "", "reasoning": None, "tool_calls": None}
             reasoning, text = self._choices[choice["index"]].add(choice, delta)
             rest = without(delta, "content", "tool_calls")
+            rest |= {"reasoning": reasoning} if reasoning else {}
             if reasoning or text or "role" in delta or choice.get("logprobs") or choice.get("token_ids"):
                 sent = choice | {"delta": rest | {"content": text}}
                 sent |= {"finish_reason": None, "stop_reason": None}

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 from warmline.scheduler.hints import Hints
 from warmline.server.backends.inbox import Inbox
-from warmline.server.masking.compiler import Thinking
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
+from warmline.server.masking.thoughts import Thinking, ThoughtReader
 from warmline.server.planner.planner import Limits
 from warmline.server.reply import Event
-from warmline.server.turn import Turn
+from warmline.server.turn import Image, Turn
 
 
 class PromptMismatch(Exception):
@@ -40,6 +40,9 @@ class Job:
     reader: Callable[[], CallReader] | None  # None leaves calls to vLLM's parser and grammars
     check: InterruptCheck | None = None
     table: bytes | None = None  # the packed grammar, if the mask is enforced on the device
+    thoughts: Callable[[], ThoughtReader] | None = None  # None leaves reasoning to vLLM's parser
+    in_thought: bool | None = None  # whether the reply begins inside one; None if that is up to the model
+    images: Sequence[tuple[int, str, Image]] = ()  # among `tokens`: each one's offset and URL
 
 
 class Generation(Protocol):
@@ -58,6 +61,7 @@ class Engine(Protocol):
 
     limits: Limits
     parses_calls: bool
+    holds_names: bool = False  # its parser has a grammar for them
     think_tags: tuple[str, str] | None = None
 
     def thinking(self, prompt_tail: str) -> Thinking | None:
@@ -70,6 +74,10 @@ class Engine(Protocol):
 
     async def start(self, job: Job, proxy: Any, http_request: Any) -> AsyncGenerator[Event, None]:
         """Takes the job's own `proxy`. For an unstreamed reply it returns only at the end."""
+
+    async def image(self, url: str, tenant: str) -> Image | None:
+        """None if a prompt with it can't be planned."""
+        return None
 
     async def count(self, job: Job) -> int: ...
 

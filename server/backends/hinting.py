@@ -34,6 +34,11 @@ def hints_for(
         if turn.aside:  # it is as warm as a next turn would be, but leaves the parent's lease alone
             return replace(hints, continues=hints.lease)
         hints = replace(hints, continues=parent.lease, supersedes=parent.rival, may_return=True)
+    if (last := turn.last_run) and not turn.aside:  # with no plan, only the conversation knows its lease
+        if plan is None:
+            hints = replace(hints, continues=last.lease, history_tokens=last.tokens, may_return=True)
+        elif not last.was_planned:
+            hints = replace(hints, supersedes=last.lease)
     if plan is None or turn.aside:
         return hints
     hints = replace(hints, conversation=plan.conversation, breakpoints=list(plan.breakpoints))

@@ -10,9 +10,9 @@ from warmline.server.api.common import Exchange
 from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
 from warmline.server.api.responses_store import ResponseStore
+from warmline.server.backends.profile import profile_of
 from warmline.server.changes import Change
 from warmline.server.config import Config
-from warmline.server.masking.formats import find_format
 from warmline.server.masking.policy import resolve
 from warmline.server.planner.miss import Difference
 from warmline.server.planner.planner import Limits, Outcome, Planner
@@ -58,7 +58,7 @@ def rehearse(
 ) -> Iterator[Rehearsed]:
     """With `prefix`, all requests are planned in that way, whatever they ask for."""
     now = start = datetime(2026, 1, 1, 12)  # fixed, so that a template's own date is the same in every run
-    can_mask = find_format(template.source) is not None
+    can_mask = profile_of(template).format is not None
     planner = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
     cache, exchanges = EndlessCache(block), [_read(request) for request in requests]
     replies = _replies([Turn(()) if isinstance(item, RequestError) else item.turn for item in exchanges])
@@ -68,7 +68,8 @@ def rehearse(
             if isinstance(exchange, RequestError):
                 raise exchange
             way = prefix or exchange.options.prefix or config.prefix
-            turn = replace(exchange.turn, prefix=way, tenant=request.tenant)
+            texts = tuple(replace(one, media=()) for one in exchange.turn.messages)  # an image takes a server
+            turn = replace(exchange.turn, messages=texts, prefix=way, tenant=request.tenant)
             plan = planner.plan(turn, resolve(turn, exchange.options.tools, config))
         except RequestError as refusal:
             yield Rehearsed(refused=str(refusal))

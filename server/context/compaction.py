@@ -12,7 +12,7 @@ from warmline.server.changes import ChangeKind
 from warmline.server.context import variation
 from warmline.server.context.budget import Budget
 from warmline.server.context.sizes import Sizes, clip
-from warmline.server.context.store import Text
+from warmline.server.context.store import IMAGE, Text
 from warmline.server.planner.notes import defines_tools
 from warmline.server.turn import Call, Clearing, Message
 
@@ -120,7 +120,10 @@ class Compactor:
     def _movable(self, messages: Sequence[Message]) -> Iterator[Use]:
         for use in uses(messages):
             result = messages[use.result]
-            stays = result.change == ChangeKind.RESULT_OFFLOADED or result.media or defines_tools(result.text)
+            is_stored = all(url.startswith(IMAGE) for url in result.urls)
+            stays = (
+                result.change == ChangeKind.RESULT_OFFLOADED or not is_stored or defines_tools(result.text)
+            )
             if not stays and use.call.name not in self._clearing.exclude:
                 yield use
 
@@ -139,12 +142,15 @@ class Compactor:
             result, reply, call = window[use.result], window[use.reply], use.call
             own = [Text(variation.unwrapped(result), _source(call))]
             stub = _stub(own[0], preview)
+            for number, url in enumerate(result.urls, 1):
+                own.append(Text(url, f"{_source(call)} image {number}"))
+                stub += f"\n[Its image {number} is hidden in {own[-1].reference}. Call store_read to see it.]"
             if call.arguments and (inputs is True or call.name in (inputs or ())):
                 own.append(Text(json.dumps(call.arguments, ensure_ascii=False), f"{call.name} arguments"))
-                stub += f"\n[The call's arguments are in {own[1].reference}.]"
+                stub += f"\n[The call's arguments are in {own[-1].reference}.]"
                 calls = tuple(replace(one, arguments={}) if one is call else one for one in reply.calls)
                 reply = replace(reply, calls=calls, change=ChangeKind.ARGUMENTS_OFFLOADED)
-            compact = replace(result, parts=(stub,), change=ChangeKind.RESULT_OFFLOADED)
+            compact = replace(result, parts=(stub,), media=(), change=ChangeKind.RESULT_OFFLOADED)
             saved = self.sizes.total([result, window[use.reply]]) - self.sizes.total([compact, reply])
             if saved > 0:
                 window[use.reply] = reply

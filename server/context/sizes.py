@@ -4,16 +4,16 @@ import json
 import re
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from warmline.server.turn import Message, Tool
+from warmline.server.turn import Image, Message, Tool
 
-MEDIA_TOKENS = 1500  # a guess: only vLLM can count an image
+MEDIA_TOKENS = 1500  # a guess, for what has not been read as an image
 CHARACTERS_A_TOKEN = 8  # more than most text has, so that little is tokenised in vain
 _FRAME, _CALL_FRAME = 6, 16  # about what a template puts around a message, and around a call
 _READ = 400_000  # characters; the rest of a longer text is taken to be like them
@@ -36,6 +36,11 @@ class Sizes:
     def __init__(self, count: Callable[[str], int]) -> None:
         self._count, self._lock = count, threading.Lock()
         self._known: LRUCache[bytes, Profile] = LRUCache(_CACHE_BYTES, lambda one: 400 + one.words.nbytes)
+        self._images: LRUCache[int, int] = LRUCache(1 << 16)
+
+    def note_images(self, images: Mapping[str, Image]) -> None:
+        with self._lock:
+            self._images.update({hash(url): len(image.tokens) for url, image in images.items()})
 
     def text(self, text: str) -> int:
         return self._count(text[:_READ]) * max(len(text), _READ) // _READ
@@ -51,7 +56,9 @@ class Sizes:
         return sum(map(self.tokens, messages))
 
     def tokens(self, message: Message) -> int:
-        return self.message(message).tokens + MEDIA_TOKENS * sum("text" not in part for part in message.media)
+        with self._lock:
+            images = sum(self._images.get(hash(url), MEDIA_TOKENS) for url in message.urls)
+        return self.message(message).tokens + images
 
     def message(self, message: Message) -> Profile:
         def spelled() -> str:

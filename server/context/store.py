@@ -15,6 +15,7 @@ from warmline.server.config import StoreSettings
 from warmline.server.database import Database, StoreError
 
 FORMAT = 1
+IMAGE = "data:image/"  # begins a text that is an image. No other URL is stored, so none is ever fetched
 REFERENCE = re.compile(r"stored:[0-9a-f]{16}")
 
 _SCHEMA = """

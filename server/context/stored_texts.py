@@ -1,5 +1,6 @@
 """Reads, greps and globs the texts that one conversation can reach."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -7,7 +8,7 @@ from fnmatch import fnmatchcase
 import re2
 
 from warmline.server.context.sizes import Sizes
-from warmline.server.context.store import REFERENCE, Listed
+from warmline.server.context.store import IMAGE, REFERENCE, Listed
 from warmline.server.turn import RequestError
 
 _AROUND = 150  # bytes shown on each side of a match in a long line
@@ -44,6 +45,12 @@ class StoredTextReader:
             )
         return ((one, self.body(one)) for one in found)
 
+    def image(self, name: str) -> tuple[str, str] | None:
+        """A heading and a URL, if that is an image."""
+        one, body = next(self._bodies(name))
+        is_image = body.startswith(IMAGE) and re.search(r" image \d+$", one.source)
+        return (f"[{one.source}]", body) if is_image else None
+
     def read(self, name: str, first: int, count: int | None, column: int) -> str:
         """A heading of one line, then the stored text exactly."""
         one, body = next(self._bodies(name))
@@ -73,7 +80,7 @@ class StoredTextReader:
             pattern = re2.compile(re2.escape(expression.encode()), options)
         # Small models put anything in `name`, and a search of everything serves them better than an error.
         for one, body in self._bodies(name if self._matching(name) else "*"):
-            data, position, number = body.encode(), 0, 1
+            data, position, number = b"" if body.startswith(IMAGE) else body.encode(), 0, 1
             while position < len(data) and (match := pattern.search(data, position)):
                 at = match.start()
                 number += data.count(b"\n", position, at)

@@ -1,7 +1,7 @@
 """Which of its own tools the server offers in a request, and what a call to one gives."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
@@ -46,6 +46,14 @@ class ServerTools:
     def run(self, call: Call, window: Sequence[Message]) -> Message:
         """Any call but a fork. It blocks, and is for the store's thread."""
         try:
+            if call.name == defined.READ.name and references(window):
+                name = defined.Read.model_validate(call.arguments).name
+                if image := self._reader(window).image(name):
+                    parts = (
+                        {"type": "text", "text": image[0]},
+                        {"type": "image_url", "image_url": {"url": image[1]}},
+                    )
+                    return replace(result(call, image[0]), media=parts)
             return result(call, self._answer(call, window))
         except ValidationError as error:
             return result(call, f"Error: {describe(error)}")

@@ -12,6 +12,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.parser import ParserManager
+from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from warmline.scheduler.hints import release_signal
@@ -20,6 +21,7 @@ from warmline.server.backends.chunks import ChunkReader
 from warmline.server.backends.engine import Job, PromptMismatch
 from warmline.server.config import describe
 from warmline.server.engine.fields import confined, confined_part
+from warmline.server.engine.images import Images
 from warmline.server.engine.proxy import EngineProxy, tell_schedulers
 from warmline.server.engine.ranks import Ranks
 from warmline.server.masking.policy import Mask
@@ -27,7 +29,7 @@ from warmline.server.planner.planner import Limits
 from warmline.server.planner.template import chat_message
 from warmline.server.reply import Event
 from warmline.server.shapes import without
-from warmline.server.turn import Json, RequestError
+from warmline.server.turn import Image, Json, RequestError
 
 
 class VllmEngine(engine.Engine):
@@ -37,13 +39,19 @@ class VllmEngine(engine.Engine):
         """`handler` is vLLM's `OpenAIServingChat`."""
         self._handler, self._ranks, self.limits = handler, ranks, limits
         self.ranks: Sequence[int | None] = range(ranks.count) if ranks else [None]
+        self.images: Images | None = None
         tokenizer = handler.renderer.tokenizer
         self.parses_calls = bool(handler.parser_cls and handler.parser_cls.tool_parser_cls)
+        self.holds_names = self.parses_calls and bool(handler.parser_cls.tool_parser_cls.structural_tag_model)
         self._reasoning_only = ParserManager.get_parser(reasoning_parser_name=reasoning_parser or None)
         reasoner = self._reasoning_only(tokenizer).reasoning_parser if self._reasoning_only else None
-        self._thinks = reasoner is not None
+        self._thinks, self._is_mistral = reasoner is not None, is_mistral_tokenizer(tokenizer)
         if reasoner and reasoner.reasoning_start_str and reasoner.reasoning_end_str:
             self.think_tags = (reasoner.reasoning_start_str, reasoner.reasoning_end_str)
+
+    async def image(self, url: str, tenant: str) -> Image | None:
+        with as_request_errors():
+            return await self.images.read(url, tenant) if self.images else None
 
     def proxy(self, job: Job) -> EngineProxy:
         client = self._handler.engine_client
@@ -51,7 +59,9 @@ class VllmEngine(engine.Engine):
 
     async def start(self, job: Job, proxy: EngineProxy, http_request: Any) -> AsyncGenerator[Event, None]:
         with as_request_errors():
-            handler = self._handler_for(job, proxy)
+            if self.images and job.tokens and job.images:
+                proxy.with_images = await self.images.prompt(job.tokens, job.images)
+            proxy.in_thought, handler = job.in_thought, self._handler_for(job, proxy)
             result = await handler.create_chat_completion(self._request(job), http_request)
         return self._events(job, _checked(result), proxy)
 
@@ -67,15 +77,17 @@ class VllmEngine(engine.Engine):
         """A shallow copy for this request; the handler keeps no state of its own."""
         handler = copy.copy(self._handler)
         handler.engine_client = proxy
-        if job.reader:
-            handler.parser_cls = self._reasoning_only
+        if job.reader or job.thoughts:
+            handler.parser_cls = None if job.thoughts else self._reasoning_only
+            handler.online_renderer = copy.copy(handler.online_renderer)
+            handler.online_renderer.parser = handler.parser_cls  # a tool parser would add its own grammar
         return handler
 
     def _request(self, job: Job) -> Any:
         turn = job.turn
         given = {key: value for key, value in turn.sampling.items() if value is not None}
         body: Json = confined(given, turn.tenant) | {"model": turn.model or None, "stream": turn.stream}
-        body["chat_template_kwargs"] = dict(turn.template_options)
+        body["chat_template_kwargs"] = None if self._is_mistral else dict(turn.template_options)
         if turn.stream:
             body["stream_options"] = dict(body.get("stream_options", {})) | {"include_usage": True}
         if turn.prefill:
@@ -85,16 +97,20 @@ class VllmEngine(engine.Engine):
         if not self._thinks:
             body.pop("thinking_token_budget", None)
         if job.hints.grammar:  # a request has one grammar, and ours includes the reply's format
-            body = without(body, "response_format", "structured_outputs") | {"skip_special_tokens": False}
+            body = without(body, "response_format", "structured_outputs")
+        if job.hints.grammar or job.thoughts:  # their tags may be control tokens
+            body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
         # With the prompt made and the calls ours to read, vLLM needs neither the history nor the tools.
-        needed = job.tokens is None or job.reader is None
+        needed = job.tokens is None or (job.reader is None and not job.images)
+        last = (replace(turn.messages[-1], media=(), calls=()),)
         body["messages"] = [
             chat_message(replace(one, media=tuple(confined_part(part, turn.tenant) for part in one.media)))
-            for one in (turn.messages if needed else turn.messages[-1:])
+            for one in (turn.messages if needed else last)
         ]
-        if needed and turn.tools:
-            body["tools"] = [tool.definition() for tool in turn.tools]
+        if turn.tools and (job.tokens is None or job.reader is None):
+            is_narrowed = job.mask.narrowed and job.mask.tools and not job.reader  # by vLLM's structural tags
+            body["tools"] = [tool.definition() for tool in (job.mask.tools if is_narrowed else turn.tools)]
             body["tool_choice"] = _stock_choice(job.mask) if self.parses_calls and not job.reader else "none"
             body["parallel_tool_calls"] = job.mask.max_calls > 1
         request = ChatCompletionRequest.model_validate(body)
@@ -103,7 +119,8 @@ class VllmEngine(engine.Engine):
         return request
 
     async def _events(self, job: Job, result: Any, proxy: EngineProxy) -> AsyncGenerator[Event, None]:
-        chunks = ChunkReader(job.reader, silent=job.turn.prewarm)
+        shows_reasoning = job.turn.sampling.get("include_reasoning") is not False
+        chunks = ChunkReader(job.reader, job.turn.prewarm, job.thoughts, shows_reasoning)
         if not job.turn.stream:
             for event in chunks.add(result.model_dump(), proxy.usage):
                 yield event

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
@@ -17,7 +18,9 @@ from warmline.server.context.workspace.files import Workspaces
 from warmline.server.database import StoreError
 from warmline.server.engine.installation import installation_problem, switching_to
 from warmline.server.engine.reaper import reaping
-from warmline.server.masking.formats import find_format
+
+if TYPE_CHECKING:
+    from warmline.server.engine.renderers import VllmRenderer
 
 CPU_MODEL = "ibm-granite/granite-4.0-350m"
 GPU_MODEL = "Qwen/Qwen3-8B"
@@ -84,7 +87,6 @@ def _files(
 
 
 def _arguments(argv: Sequence[str]) -> Namespace:
-    import torch
     from vllm.logger import configure_logging_from_args
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -104,9 +106,6 @@ def _arguments(argv: Sequence[str]) -> Namespace:
         parser.set_defaults(
             model=CPU_MODEL, enforce_eager=True, block_size=32, kv_cache_memory_bytes=CPU_CACHE_BYTES
         )
-        # Models come in bfloat16, which is several times slower on a CPU that has to emulate it.
-        if not any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name):
-            parser.set_defaults(dtype="float32")
     args = parser.parse_args(list(argv))
     if current_platform.is_cpu():
         workers = args.data_parallel_size * args.tensor_parallel_size * args.pipeline_parallel_size
@@ -120,7 +119,7 @@ def _arguments(argv: Sequence[str]) -> Namespace:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # the workers' own sockets stay on loopback too
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     configure_logging_from_args(args)
-    _find_parsers(args)
+    _fit_to_model(args)
     versions.cli_args().validate_parsed_serve_args(args)
     return args
 
@@ -135,34 +134,49 @@ def is_on_one_host(args: Namespace) -> bool:
     return not (talks or has_peers or launchers & {"ray", "external_launcher"})
 
 
-def _find_parsers(args: Namespace) -> None:
-    from vllm.renderers.chat_utils import load_chat_template
-    from vllm.tokenizers import get_tokenizer
-    from vllm.transformers_utils.config import get_config
+def _fit_to_model(args: Namespace) -> None:
+    from vllm.platforms import current_platform
+
+    from warmline.server.engine.parsers import choose_parsers
+    from warmline.server.engine.renderers import without_weights
 
     try:
-        model = get_config(args.hf_config_path or args.model, args.trust_remote_code, args.revision)
-        tokenizer = get_tokenizer(
-            args.tokenizer or args.model,
-            tokenizer_mode="hf",
-            trust_remote_code=args.trust_remote_code,
-            revision=args.tokenizer_revision or args.revision,
-        )
-        source = tokenizer.get_chat_template(load_chat_template(args.chat_template), tools=[])
-    except (OSError, ValueError) as error:  # vLLM reads more kinds of model than this, and reports the rest
-        logger.warning("Found no chat template to choose parsers by: %s", error)
+        renderer = without_weights(args)
+    except (OSError, ValueError) as error:  # vLLM will report it in full
+        logger.warning("Found no renderer to choose parsers by: %s", error)
         return
-    call_format = find_format(source)
-    if not args.tool_call_parser:
-        args.tool_call_parser = (
-            "openai" if model.model_type == "gpt_oss" else call_format and call_format.parsers[0]
-        )
-    args.enable_auto_tool_choice = bool(args.tool_call_parser)
-    if (
-        not (args.reasoning_parser or args.structured_outputs_config.reasoning_parser)
-        and "</think>" in source
-    ):
-        args.reasoning_parser = "glm45" if args.tool_call_parser in ("glm45", "glm47") else "qwen3"
+    choose_parsers(args, renderer)
+    if current_platform.is_cpu() and args.dtype == "auto" and not renderer.inner.model_config.is_hybrid:
+        args.dtype = _cpu_dtype()
+
+
+def _cpu_dtype() -> str:
+    """bfloat16 is several times slower on a CPU that emulates it, but recurrent layers refuse float32."""
+    import torch
+
+    return (
+        "auto"
+        if any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+        else "float32"
+    )
+
+
+def renderer_of(argv: Sequence[str]) -> "tuple[VllmRenderer, Namespace]":
+    """For commands that start no server. `argv` is a model and vLLM's flags."""
+    if problem := installation_problem():
+        raise SystemExit(f"warmline: {problem}")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from warmline.scheduler import versions
+    from warmline.server.engine.renderers import without_weights
+
+    args = versions.cli_args().make_arg_parser(FlexibleArgumentParser(prog="warmline")).parse_args(argv)
+    args.model = args.model_tag
+    try:
+        return without_weights(args), args
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"warmline: {error}") from None
 
 
 def _install(args: Namespace, config: Config, folder: Path) -> None:

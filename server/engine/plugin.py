@@ -8,7 +8,6 @@ from typing import Any
 from fastapi import APIRouter, FastAPI
 from prometheus_client import REGISTRY
 from vllm import envs
-from vllm.renderers.hf import HfRenderer, resolve_chat_template, resolve_chat_template_content_format
 
 from warmline.kernels.vocabulary import Vocabulary
 from warmline.scheduler import versions
@@ -20,15 +19,18 @@ from warmline.server.backends.local import LocalBackend
 from warmline.server.config import Config
 from warmline.server.engine import http
 from warmline.server.engine.generation import VllmEngine
+from warmline.server.engine.images import Images
+from warmline.server.engine.model import checked
 from warmline.server.engine.ranks import Ranks
+from warmline.server.engine.renderers import renderer_for
 from warmline.server.engine.selftest import SelfTest
 from warmline.server.masking.compiler import MaskCompiler
-from warmline.server.masking.formats import find_format
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.metrics import SchedulerCollector
-from warmline.server.planner.planner import Limits, Planner
-from warmline.server.planner.template import Template
+from warmline.server.planner.planner import Limits
 from warmline.server.serving.service import Service
+
+_VERDICTS = {"yes": "on", "no": "off", "wrong": "turned off, since it would be served wrong"}
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -51,31 +53,19 @@ class Plugin:
         handler = versions.taking_token_ids(state.openai_serving_chat, args)
         engine = VllmEngine(handler, _limits(vllm_config), reasoning_parser, _ranks(vllm_config))
 
-        planner = compiler = markers = tables = None
-        if template := _template(state.online_renderer):
-            parser = args.tool_call_parser
-            call_format = find_format(template.source, parser) if parser else None
-            compiler = MaskCompiler(call_format) if call_format else None
-            stops = engine_client.model_config.try_get_generation_config().get("eos_token_id") or []
-            stops = [stops] if isinstance(stops, int) else stops
-            planner = Planner(
-                template,
-                engine.limits,
-                config.planner,
-                can_mask=compiler is not None,
-                stops=stops,
-                think_end=engine.think_tags[1] if engine.think_tags else "</think>",
-            )
-            markers = [*call_format.markers, *(engine.think_tags or ())] if call_format else None
-            if markers is not None and config.mask.on_device:
-                size, end = vllm_config.model_config.get_vocab_size(), template.tokenizer.eos_token_id
-                tokens = Vocabulary.from_tokenizer(template.tokenizer, size, markers).tokens
-                tables = TableBuilder(tokens, {*stops, end} - {None})
-            logger.info("Chat template: %s", planner.traits.describe())
-        else:
-            logger.warning("This model has no Jinja chat template, so its prompts are served plainly")
-        masks = f"on, for {args.tool_call_parser} calls" if compiler else "off: unknown call format"
-        logger.info("Tool masks: %s", masks)
+        model = await checked(renderer_for(state.online_renderer.renderer, args), args)
+        for finding in model.findings:
+            log = logger.warning if finding.verdict == "wrong" else logger.info
+            log("Check of %s: %s. %s", finding.feature, _VERDICTS[finding.verdict], finding.detail)
+        form, planner = model.profile.format, model.planner(engine.limits, config.planner)
+        engine.think_tags = model.profile.think_tags or engine.think_tags
+        engine.images = Images(model.renderer) if model.allows("images") else None
+        compiler = MaskCompiler(form) if form else None
+        markers, tables = [*form.markers, *(engine.think_tags or ())] if form else None, None
+        if form and markers and config.mask.on_device:
+            tokenizer, size = model.renderer.inner.tokenizer, vllm_config.model_config.get_vocab_size()
+            stops = {*model.renderer.stops, tokenizer.eos_token_id} - {None}
+            tables = TableBuilder(Vocabulary.bytes_of(tokenizer, size, markers), stops)
 
         if config.server.self_test:
             await SelfTest(engine_client, engine, planner, markers, tables).run()
@@ -111,26 +101,3 @@ def _ranks(vllm_config: Any) -> Ranks | None:
     parallel = vllm_config.parallel_config
     balanced_here = not (parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb)
     return Ranks(parallel.data_parallel_size) if parallel.data_parallel_size > 1 and balanced_here else None
-
-
-def _template(online: Any) -> Template | None:
-    """None where vLLM builds prompts in code, as for Harmony and Mistral's own tokenizer."""
-    tokenizer, model = online.renderer.tokenizer, online.model_config
-    is_jinja = isinstance(online.renderer, HfRenderer) and not online.use_harmony
-    if not (is_jinja and getattr(tokenizer, "is_fast", False)):
-        return None
-    settings = versions.template_settings(online)
-    source = resolve_chat_template(tokenizer, settings.chat_template, [], model_config=model)
-    if source is None:
-        return None
-    content = resolve_chat_template_content_format(
-        settings.chat_template, [], settings.chat_template_content_format, tokenizer, model_config=model
-    )
-    # A tokenizer may have one template for requests with tools and one for those without.
-    own = settings.chat_template is None and tokenizer.chat_template
-    return Template(
-        tokenizer,
-        None if own else source,
-        wants_parts=content == "openai",
-        defaults=settings.default_chat_template_kwargs,
-    )

@@ -35,6 +35,8 @@ class EngineProxy(Generation):
         """`table` is the packed grammar, if the mask is enforced on the device."""
         self._client, self._hints, self._ranks, self._check = client, hints, ranks, check
         self._planned, self._table = planned, table
+        self.with_images: Any = None  # the prompt, if it has any; the handler then has only its tokens
+        self.in_thought: bool | None = None  # as in `Job`
         self.report: Json = {}  # the scheduler's, on a request of the self-test
         self.generated: defaultdict[int, list[int]] = defaultdict(list)
         self.usage = Usage()
@@ -48,6 +50,10 @@ class EngineProxy(Generation):
         return bool(self.generated) or any(not state.is_prefilling for state in self._states())
 
     def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        if self.with_images:
+            prompt = self.with_images | {key: prompt[key] for key in ("cache_salt",) if key in prompt}
+        if self.in_thought is not None:  # vLLM's own grammars begin after the thought
+            options["reasoning_ended"] = not self.in_thought
         if self._planned is not None and (given := prompt.get("prompt_token_ids")) != self._planned:
             raise PromptMismatch(
                 f"{len(self._planned)} tokens were planned, and vLLM made {len(given or ())} others"

@@ -9,7 +9,7 @@ from secrets import token_hex
 
 from warmline.server.config import InspectorSettings
 from warmline.server.inspector.run import Run
-from warmline.server.inspector.snapshot import Landmark, TokenSpan
+from warmline.server.inspector.snapshot import Mark, TokenSpan
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.memory import Chain, Charge, Meter, rechain
 from warmline.server.planner.miss import Difference
@@ -35,7 +35,7 @@ class Served:
     first_token_s: float | None
     mask: Json
     spans: Chain[TokenSpan] | None
-    landmarks: Chain[Landmark] | None
+    landmarks: Chain[Mark] | None
     difference: Difference | None
     charge: Charge
 
@@ -141,9 +141,7 @@ class Records:
         if snapshot := run.snapshot:
             before = (last.spans, last.landmarks) if last else (None, None)
             spans = rechain(before[0], snapshot.spans, self.meter, lambda one: 150 + 4 * len(one.tokens))
-            marks = rechain(
-                before[1], snapshot.landmarks, self.meter, lambda one: 150 + one.text.__sizeof__()
-            )
+            marks = rechain(before[1], snapshot.landmarks, self.meter, lambda _: 250)
         allowed = dict.fromkeys(tool.name for tool in mask.tools)
         masked = [name for name in run.defined if name not in allowed]
         size = 4000 + 200 * len(report.changes) + 80 * (len(allowed) + len(masked)) + len(conversation.id)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmline.server.inspector.snapshot import PromptSnapshot
+from warmline.server.turn import LastRun
 
 
 @dataclass(eq=False)
@@ -19,3 +20,4 @@ class Run:
     first_token_at: float | None = None
     defined: tuple[str, ...] = ()  # the tools in its prompt
     snapshot: PromptSnapshot | None = None
+    last: LastRun | None = None  # what the next turn will continue

@@ -1,21 +1,20 @@
 """The tokens that the model saw in one turn, and where the server had changed them."""
 
-import json
 from array import array
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, cast
 
-from warmline.server.changes import ChangeKind
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.context.definitions import NAMES
+from warmline.server.planner.codec import BREAK
 from warmline.server.planner.miss import Difference
 from warmline.server.planner.planner import Plan
-from warmline.server.turn import Json, Message
+from warmline.server.turn import Json
 
 Decode = Callable[[Sequence[int]], str]
-
-_ANCHOR = 32  # characters
 
 
 class TokenSpan(NamedTuple):
@@ -23,15 +22,25 @@ class TokenSpan(NamedTuple):
 
     tokens: "array[int]"
     generated: str = ""  # as in `Piece`
+    size: int = 0  # characters that the renderer wrote for them
+
+
+class Mark(NamedTuple):
+    """A change, and its place among the characters that the renderer wrote."""
+
+    start: int
+    end: int
+    kind: str
+    where: str
 
 
 class Landmark(NamedTuple):
-    """A text to look for. One with no `kind` is the end of a message, and only keeps the search in step."""
+    """A change by its text. It is only for programs that were written before there was `Mark`."""
 
     text: str
     kind: str = ""
     where: str = ""
-    in_order: bool = True  # not so in the head, whose parts each template arranges in its own way
+    in_order: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,69 +48,66 @@ class PromptSnapshot:
     """A prompt as the model saw it."""
 
     spans: list[TokenSpan]
-    landmarks: list[Landmark]
+    landmarks: list[Mark]
     difference: Difference | None = None
 
 
 def snapshot_of(plan: Plan, briefing: str, difference: Difference | None) -> PromptSnapshot:
-    """Nothing is searched for until someone looks, and a plain turn has no landmarks."""
-    history, landmarks = plan.lineage.history, list(_in_head(plan, briefing))
-    if plan.view.notes or any(message.change for message in history):
-        notes = defaultdict(list)
-        for note in plan.view.notes:
-            notes[note.position].append(Landmark(note.text, note.change.kind, note.change.where))
-        for position, message in enumerate(history):
-            landmarks += [*notes[position], *_in_message(message)]
-        landmarks += notes[len(history)]
-    spans = [TokenSpan(piece.tokens, piece.generated) for piece in plan.prompt.pieces]
-    return PromptSnapshot(spans, landmarks, difference)
+    """A plain turn has no marks, and so takes no further rendering."""
+    marks = []
+    for key, change in _changes(plan):
+        if span := plan.prompt.spans.get(key):
+            start = max(span.start, span.end - len(briefing)) if key[0] == "system" else span.start
+            marks.append(Mark(start, span.end, change.kind, change.where))
+    spans = [
+        TokenSpan(one.tokens, one.generated, len(one.text.replace(BREAK, ""))) for one in plan.prompt.pieces
+    ]
+    return PromptSnapshot(spans, sorted(marks), difference)
 
 
-def _in_head(plan: Plan, briefing: str) -> Iterator[Landmark]:
-    kinds = {change.kind for change in plan.lineage.turn.changes}
-    sent = {tool.name for tool in plan.lineage.head.tools}
+def _changes(plan: Plan) -> Iterator[tuple[tuple[str, int | str], Change]]:
+    """Each, with the key of its span."""
+    lineage = plan.lineage
+    kinds, sent = {change.kind for change in lineage.turn.changes}, {tool.name for tool in lineage.head.tools}
     for tool in plan.view.shown.tools:
-        is_ours = tool.name in NAMES and ChangeKind.SERVER_TOOLS_ADDED in kinds
-        if is_ours or tool.name not in sent:
-            kind = ChangeKind.SERVER_TOOLS_ADDED if tool.name in sent else ChangeKind.TOOL_KEPT_AND_MASKED
-            yield Landmark(tool.description or tool.name, kind, tool.name, in_order=False)
-    if ChangeKind.WORKSPACE_IN_HEAD in kinds:  # as part of the instructions, not as a note
-        workspace = plan.lineage.turn.briefing.workspace
-        yield Landmark(briefing, ChangeKind.WORKSPACE_IN_HEAD, workspace, in_order=False)
+        if tool.name not in sent:
+            yield ("tool", tool.name), Change(ChangeKind.TOOL_KEPT_AND_MASKED, tool.name)
+        elif tool.name in NAMES and ChangeKind.SERVER_TOOLS_ADDED in kinds:
+            yield ("tool", tool.name), Change(ChangeKind.SERVER_TOOLS_ADDED, tool.name)
+    if ChangeKind.WORKSPACE_IN_HEAD in kinds:  # at the end of the instructions, not as a note
+        change = Change(ChangeKind.WORKSPACE_IN_HEAD, lineage.turn.briefing.workspace)
+        yield ("system", len(plan.view.shown.system) - 1), change
+    for index, note in enumerate(plan.view.notes):
+        yield ("note", index), note.change
+    for index, message in enumerate(lineage.history):
+        if message.change:
+            yield ("history", index), Change(cast(ChangeKind, message.change), message.where)
 
 
-def _in_message(message: Message) -> list[Landmark]:
-    text = message.text if message.change else message.text.strip()[-_ANCHOR:]
-    texts = [text, *(call.name for call in message.calls)]
-    return [Landmark(text, message.change, message.where if message.change else "") for text in texts if text]
-
-
-def segments(spans: Sequence[TokenSpan], landmarks: Sequence[Landmark], decode: Decode) -> list[Json]:
+def segments(spans: Sequence[TokenSpan], landmarks: Sequence[Mark | Landmark], decode: Decode) -> list[Json]:
     """The window's text, cut where a change begins or ends."""
-    text = decode([token for span in spans for token in span.tokens])
-    replies = [
-        Landmark(decode(span.tokens), ChangeKind.GENERATED_TOKENS_KEPT, span.generated)
-        for span in spans
+    texts = [decode(span.tokens) for span in spans]
+    text, ends = "".join(texts), list(accumulate(map(len, texts)))
+    written = list(accumulate(span.size for span in spans))
+
+    def placed(mark: Mark | Landmark) -> Mark:
+        """An image or a generated reply reads otherwise than it was written, so count from a span's end."""
+        if isinstance(mark, Landmark):
+            return Mark(start := text.find(mark.text), start + len(mark.text), mark.kind, mark.where)
+        places = ((bisect_left(written, place), place) for place in (mark.start, mark.end))
+        start, end = (ends[at] - min(written[at] - place, len(texts[at])) for at, place in places)
+        return mark._replace(start=start, end=end)
+
+    kept = [
+        Mark(end - len(own), end, ChangeKind.GENERATED_TOKENS_KEPT, span.generated)
+        for span, own, end in zip(spans, texts, ends, strict=True)
         if span.generated
     ]
     cut: list[Json] = []
     position = 0
-    for start, end, landmark in sorted([*_found(text, landmarks), *_found(text, replies)]):
-        if start >= position:
-            change = {"kind": landmark.kind, "where": landmark.where}
+    for start, end, kind, where in sorted([*map(placed, landmarks), *kept]):
+        if kind and start >= position:
             cut.append({"text": text[position:start], "change": None})
-            cut.append({"text": text[start:end], "change": change})
+            cut.append({"text": text[start:end], "change": {"kind": kind, "where": where}})
             position = end
     return [segment for segment in [*cut, {"text": text[position:], "change": None}] if segment["text"]]
-
-
-def _found(text: str, landmarks: Sequence[Landmark]) -> Iterator[tuple[int, int, Landmark]]:
-    position = 0
-    for landmark in landmarks:
-        plain = landmark.text.strip()
-        for spelling in (plain, json.dumps(plain, ensure_ascii=False)[1:-1]):  # a template may quote it
-            if plain and (start := text.find(spelling, position if landmark.in_order else 0)) >= 0:
-                position = start + len(spelling) if landmark.in_order else position
-                if landmark.kind:
-                    yield start, start + len(spelling), landmark
-                break

@@ -1,6 +1,7 @@
 """A mask as the grammar of a whole reply: reasoning, text and calls."""
 
 import json
+import re
 import time
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,23 +9,16 @@ from functools import lru_cache
 from warmline.kernels.automaton import Automaton
 from warmline.kernels.grammar import build
 from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Scan, Seq, piece
-from warmline.server.masking.formats import GAP, TAG_KEY, CallFormat, Tags, spaced
+from warmline.server.masking.formats import TAG_KEY, CallFormat, Channels, Tags
 from warmline.server.masking.patterns import PatternCompiler
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.schema import Compiled, compile_schema
-from warmline.server.turn import Json, RequestError, Tool
+from warmline.server.masking.spelling import GAP, NAME, either, spaced
+from warmline.server.masking.thoughts import Thinking
+from warmline.server.turn import Json, Mode, RequestError, Tool
 
 PATTERN_SECONDS = 5.0  # for all new patterns of one request
 FINITE_DEPTH = 5
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """The tags around a model's reasoning."""
-
-    start: str
-    end: str
-    begun: bool  # the prompt has already written `start`
 
 
 @dataclass(frozen=True)
@@ -64,24 +58,18 @@ class MaskCompiler:
         self._deadline = time.monotonic() + PATTERN_SECONDS
         form = self.format
         arguments = {tool.name: self._arguments(tool, finite) for tool in mask.tools}
-        calls = self._calls(arguments, mask.max_calls if not finite or mask.max_calls == 1 else None)
-        avoid = [thinking.start] if thinking else []
-
-        ways: list[Grammar] = []
-        if mask.tools:
-            free = mask.mode == "auto" and answer is None and not form.anchored
-            ways.append(Seq(Scan(form.opener, avoid) if free else spaced(f"~{form.opener}"), calls))
-        if mask.mode != "required":
-            text = Scan(None, [form.opener, *avoid], anchored=form.anchored)
-            ways.append(text if answer is None else Seq(GAP, self._answer(answer, checked_later)))
-        reply: Grammar = Alt(*ways)
+        most = mask.max_calls if not finite or mask.max_calls == 1 else None
+        calls = self._calls(arguments, most) if mask.tools else None
+        answered = None if answer is None else Seq(GAP, self._answer(answer, checked_later))
+        if form.channels:
+            reply = _in_channels(form.channels, mask.mode, calls, answered, is_begun=bool(prefill))
+        else:
+            reply = _in_text(form, mask.mode, calls, answered, thinking.start if thinking else "")
         if thinking:
-            thought = Scan(thinking.end, [] if form.anchored else [form.opener])
-            before = thought if thinking.begun else Alt("", Seq(GAP, thinking.start, thought))
-            reply = Seq(before, reply)
+            reply = _after_thought(form, thinking, reply, calls)
 
         grammar = piece(reply)
-        prefill = "" if thinking and thinking.begun else self._open_call(prefill)
+        prefill = "" if form.channels or (thinking and thinking.begun) else self._open_call(prefill)
         if prefill:
             automaton = Automaton()
             if automaton.step(automaton.start(build(grammar)), prefill.encode()) is None:
@@ -94,10 +82,10 @@ class MaskCompiler:
     def _calls(self, arguments: dict[str, Compiled], most: int | None) -> Grammar:
         form = self.format
         # Tools with equal arguments share what follows their names.
-        names: dict[Piece, list[str]] = {}
+        names: dict[tuple[Piece, str], list[str]] = {}
         for name, compiled in arguments.items():
-            names.setdefault(compiled.grammar, []).append(name)
-        tools = [Seq(Alt(*same), spaced(form.after), shared) for shared, same in names.items()]
+            names.setdefault((compiled.grammar, name if NAME in form.after else ""), []).append(name)
+        tools = [Seq(Alt(*same), spaced(form.after, own), shared) for (shared, own), same in names.items()]
         call = Seq(spaced(form.before), Alt(*tools), spaced(form.closer))
         calls = Repeat(call, between=spaced(form.between or ""), least=1, most=most if form.between else 1)
         return Seq(spaced(form.first), calls, spaced(form.last), GAP)
@@ -123,13 +111,54 @@ class MaskCompiler:
         return compiled.grammar
 
     def _compile_schema(self, schema: str, closed: bool, arguments: bool) -> Compiled:
-        tags = self.format.tags if arguments else None
-        return compile_schema(json.loads(schema), self._patterns, self._deadline, closed=closed, tags=tags)
+        tags, quote = (self.format.tags, self.format.quote) if arguments else (None, "")
+        parsed = json.loads(schema)
+        return compile_schema(parsed, self._patterns, self._deadline, closed=closed, tags=tags, quote=quote)
 
     def _open_call(self, prefill: str) -> str:
         """The end of a prefill, from where a call begins or may be beginning."""
         start = self.format.opening(prefill)
         return prefill[start:].lstrip()
+
+
+def _in_text(
+    form: CallFormat, mode: Mode, calls: Grammar | None, answer: Grammar | None, avoid: str
+) -> Grammar:
+    """Calls follow free text. Neither holds `avoid`."""
+    ways: list[Grammar] = []
+    banned = [avoid] if avoid else []
+    if calls:
+        is_free = mode == "auto" and answer is None and not form.anchored
+        ways.append(Seq(Scan(form.opener, banned) if is_free else Seq(GAP, form.opener), calls))
+    if mode != "required":
+        ways.append(answer or Scan(None, [form.opener, *banned], anchored=form.anchored))
+    return Alt(*ways)
+
+
+def _in_channels(
+    channels: Channels, mode: Mode, calls: Grammar | None, answer: Grammar | None, is_begun: bool
+) -> Grammar:
+    """`is_begun` says that the prompt holds the answer's header."""
+    controls = re.findall(r"<[^<>]+>", channels.thought + channels.then)
+    text = answer or Scan(None, controls)
+    if is_begun:
+        return text
+    ways: list[Grammar] = [calls] if calls else []
+    if calls and mode == "auto" and answer is None:
+        end, _, rest = channels.then.partition(">")
+        others = [control for control in controls if control != f"{end}>"]
+        ways.append(Seq(channels.preamble, Scan(f"{end}>", others), rest, calls))
+    return Alt(*ways, *([] if mode == "required" else [Seq(channels.answer[0], text)]))
+
+
+def _after_thought(form: CallFormat, thinking: Thinking, reply: Grammar, calls: Grammar | None) -> Grammar:
+    """A call may end the thought, as well as follow it."""
+    openers = [] if form.anchored or form.channels else [form.opener]
+    gap = "" if form.channels else GAP  # it would swallow the space that begins a header
+    ways = [Seq(Scan(thinking.end, openers), reply)]
+    if calls and openers:
+        ways.append(Seq(Scan(form.opener, [thinking.end]), calls))
+    return Alt(*ways) if thinking.begun else Alt(reply, Seq(gap, thinking.start, Alt(*ways)))
 
 
 @lru_cache
@@ -145,6 +174,12 @@ def _finite_arguments(tags: Tags | None) -> Compiled:
         rules[str(depth + 1)] = Alt(Rule("0"), root, Seq("[", Repeat(value, between=comma), "]"))
     if tags:
         text = Scan(tags.value_end)
-        member = Seq(tags.key_start, TAG_KEY, spaced(tags.value_start), text, GAP)
+        member = Seq(
+            tags.key_start,
+            TAG_KEY,
+            spaced(either(tags.value_start, tags.json_start or tags.value_start)),
+            text,
+            GAP,
+        )
         root = Repeat(member)
     return Compiled(piece(root, rules), ("#: any object",))

@@ -9,25 +9,27 @@ import re
 import secrets
 import string
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import count
 
-from warmline.server.masking.formats import CallFormat, Tags, spaced_regex
-from warmline.server.masking.validation import is_valid
-from warmline.server.turn import Call, Json, Tool
-
-_DECODER = json.JSONDecoder()
+from warmline.server.masking.arguments import read_arguments
+from warmline.server.masking.formats import CallFormat, Channels
+from warmline.server.masking.spelling import spaced_regex, unfinished
+from warmline.server.turn import Call, Tool
 
 
 class CallReader:
     """A reader that parts one reply's output into text and calls."""
 
-    def __init__(self, call_format: CallFormat, tools: Sequence[Tool], prefill: str = "") -> None:
-        self._format = call_format
+    def __init__(
+        self, call_format: CallFormat, tools: Sequence[Tool], prefill: str = "", earlier: int = 0
+    ) -> None:
+        """`earlier` is the number of calls in the history."""
+        self._format, self._numbers = call_format, count(earlier)
         self._schemas = {tool.name: tool.parameters or {} for tool in tools}
-        self._held = [prefill]
-        self._prefill = len(prefill)
-        self._in_calls = False
-        self._past_start = not tools
+        self._held = [] if call_format.channels else [prefill]
+        self._prefill = len("".join(self._held))
+        self._in_calls, self._in_message = False, bool(call_format.channels and prefill)
+        self._past_start = not (tools or call_format.channels)
 
     def feed(self, delta: str) -> str:
         """The text that is now certain not to belong to a call."""
@@ -37,6 +39,8 @@ class CallReader:
         if self._in_calls:
             return ""
         text = "".join(self._held)
+        if self._format.channels:
+            return self._new(self._in_channels(self._format.channels, text))
         start = self._format.opening(text)
         self._in_calls = self._format.opener in text[start:]
         self._past_start = self._format.anchored and start > 0
@@ -45,12 +49,30 @@ class CallReader:
         self._held = [text[end:]]
         return self._new(text[:end])
 
+    def _in_channels(self, channels: Channels, text: str) -> str:
+        """Under any header but those of text, the rest of the reply is calls."""
+        if not self._in_message:
+            headers = [header.lstrip() for header in (*channels.answer, channels.preamble)]
+            if not (header := next(filter(text.lstrip().startswith, headers), "")):
+                self._in_calls = not any(one.startswith(text.lstrip()) for one in headers)
+                return ""
+            self._in_message, text = True, text.lstrip().removeprefix(header)
+        said, then, rest = text.partition(channels.then)
+        if then:
+            self._in_message, self._held = False, [rest]
+            return said + self._in_channels(channels, rest)
+        end = unfinished(text, channels.then)
+        self._held = [text[end:]]
+        return text[:end]
+
     def finish(self) -> tuple[str, list[Call]]:
         """The rest of the text, and the calls that were finished."""
         text = "".join(self._held)
         calls = list(self._calls(text)) if self._in_calls else []
         # An anchored opener is ordinary JSON, which `response_format` may have asked for.
         is_text = not self._in_calls or (self._format.anchored and not calls and _is_json(text))
+        if self._format.channels:  # a header that was cut off is no text, but one that no mask held may be
+            is_text = self._in_message or (self._in_calls and not self._schemas)
         return (self._new(text) if is_text and not self._past_start else ""), calls
 
     def _new(self, text: str) -> str:
@@ -61,23 +83,27 @@ class CallReader:
 
     def _calls(self, text: str) -> Iterator[Call]:
         form = self._format
-        names = "|".join(map(re.escape, sorted(self._schemas, key=len, reverse=True)))
-        lead, position = f"~{form.opener}{form.first}", 0
-        while match := _match(
-            f"{spaced_regex(lead + form.before)}({names}){spaced_regex(form.after)}", text, position
-        ):
+        names = "|".join(map(re.escape, sorted(self._schemas, key=len, reverse=True))) or "(?!)"
+        # The space before a channel's header may have gone with the thought before it.
+        before = spaced_regex(form.before.replace(" ", "~") if form.channels else form.before)
+        call = f"{before}(?P<name>{names}){spaced_regex(form.after)}"
+        lead, at = f"~{form.opener}{form.first}", 0
+        while match := re.compile(spaced_regex(lead) + call).match(text, at):
             try:
-                if form.tags:
-                    arguments, position = _members(form.tags, self._schemas[match[1]], text, match.end())
-                else:
-                    arguments, position = _DECODER.raw_decode(text, match.end())
+                arguments, at = read_arguments(form, self._schemas[match["name"]], text, match.end())
             except (ValueError, RecursionError):
                 return
-            closer = _match(spaced_regex(form.closer), text, position)
+            closer = re.compile(spaced_regex(form.closer)).match(text, at)
             if not closer or not isinstance(arguments, dict):
                 return
-            yield Call(new_call_id(form.short_ids), match[1], arguments)
-            lead, position = form.between or "", closer.end()
+            counted = form.counted_ids.format(name=match["name"], number=next(self._numbers))
+            yield Call(counted or new_call_id(form.short_ids), match["name"], arguments)
+            lead, at = form.between or "", closer.end()
+
+    @property
+    def draws_ids(self) -> bool:
+        """Whether its calls' ids are unguessable."""
+        return not self._format.counted_ids
 
 
 def new_call_id(short: bool) -> str:
@@ -87,39 +113,9 @@ def new_call_id(short: bool) -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def _match(pattern: str, text: str, position: int) -> re.Match[str] | None:
-    return re.compile(pattern, re.DOTALL).match(text, position)
-
-
 def _is_json(text: str) -> bool:
     try:
         json.loads(text)
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def _members(tags: Tags, schema: Json, text: str, position: int) -> tuple[Json, int]:
-    head = rf"{re.escape(tags.key_start)}(.*?){spaced_regex(tags.value_start)}"
-    arguments = {}
-    while member := _match(head, text, position):
-        arguments[member[1]], position = _value(tags.value_end, schema, member[1], text, member.end())
-        position = len(text) - len(text[position:].lstrip())
-    return arguments, position
-
-
-def _value(end: str, schema: Json, key: str, text: str, start: int) -> tuple[Any, int]:
-    """Between tags, `5` is a number only if the schema lets it be one."""
-    properties = schema.get("properties")
-    own = properties.get(key) if isinstance(properties, dict) else None
-    own = schema.get("additionalProperties", True) if own is None else own
-    stop = text.index(end, start)
-    try:
-        value, after = _DECODER.raw_decode(text, start)
-        json.dumps(value, allow_nan=False)
-        typed = is_valid(value, own, schema) or not is_valid(text[start:stop], own, schema)
-        if typed and not isinstance(value, str) and text.startswith(end, after):
-            return value, after + len(end)
-    except ValueError:
-        pass
-    return text[start:stop], stop + len(end)

@@ -1,6 +1,5 @@
 """A JSON Schema as a grammar. What a grammar can't hold is relaxed, and listed with its place."""
 
-import json
 import time
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -8,8 +7,9 @@ from urllib.parse import unquote
 
 from warmline.kernels import syntax
 from warmline.kernels.grammar import number_range
-from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Scan, Seq, piece
-from warmline.server.masking.formats import GAP, TAG_KEY, Tags, spaced
+from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Seq, piece
+from warmline.server.masking.formats import Tags
+from warmline.server.masking.notations import INTEGER, JSON, NUMBER, Notation, Quoted, Tagged
 from warmline.server.masking.patterns import PatternCompiler
 from warmline.server.masking.validation import is_valid
 from warmline.server.shapes import without
@@ -26,9 +26,6 @@ _UNENFORCED = (
 )
 _ANNOTATIONS = {"title", "description", "default", "examples", "$defs", "definitions", "$schema", "$comment"}
 _OBJECT_KEYS = {"properties", "additionalProperties"}
-_INTEGER = "-?(?:0|[1-9][0-9]{0,30})"
-_NUMBER = _INTEGER + r"(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,2})?"
-_COMMA = spaced(",~")
 
 
 @dataclass(frozen=True)
@@ -44,26 +41,24 @@ class _Unsupported(Exception):
 
 
 def compile_schema(
-    schema: Json, patterns: PatternCompiler, deadline: float, *, closed: bool, tags: Tags | None = None
+    schema: Json,
+    patterns: PatternCompiler,
+    deadline: float,
+    *,
+    closed: bool,
+    tags: Tags | None = None,
+    quote: str = "",
 ) -> Compiled:
-    """A grammar for JSON, or with `tags` for an object's members in those tags.
+    """A grammar for JSON, or for an object in a call format's `tags` or with its `quote`.
 
     If `closed`, an object that declares properties gets no others, unless it asks for them.
     """
     compiler = _Compiler(schema, patterns, deadline, closed)
-    root = compiler.value(schema, "#", tags=tags)
+    root = compiler.value(schema, "#", Tagged(tags) if tags else Quoted(quote) if quote else JSON)
     return Compiled(piece(root, compiler.rules), tuple(dict.fromkeys(compiler.relaxed)))
 
 
-def _any_json() -> Grammar:
-    value, string = Rule("any"), Seq('"', Characters(), '"')
-    members = Repeat(Seq(string, spaced(":~"), value), between=_COMMA)
-    array = Seq("[", GAP, Repeat(value, between=_COMMA), GAP, "]")
-    kinds = Alt(Seq("{", GAP, members, GAP, "}"), array, string, Regex(_NUMBER), "true", "false", "null")
-    return piece(value, {"any": kinds})
-
-
-ANY = _any_json()
+ANY = JSON.anything
 
 
 class _Compiler:
@@ -73,14 +68,13 @@ class _Compiler:
         self.rules: dict[str, Grammar] = {}
         self.relaxed: list[str] = []
 
-    def value(self, schema: Any, place: str, *, end: str = "", tags: Tags | None = None) -> Grammar:
-        """With `end`, a value between tags: a string goes without quotes, and `end` follows."""
+    def value(self, schema: Any, place: str, notation: Notation) -> Grammar:
         self._depth += 1
         try:
-            if isinstance(schema, dict) and not end and not tags and schema.keys() - _ANNOTATIONS == {"$ref"}:
-                return self._rule(schema["$ref"])
+            if isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"}:
+                return self._rule(schema["$ref"], notation)
             branches = self._branches(schema, place, ())
-            ways = [way for branch in branches for way in self._ways(branch, place, end, tags)]
+            ways = [way for branch in branches for way in self._ways(branch, place, notation)]
             if not ways:
                 raise _Unsupported("no value is valid")
             return ways[0] if len(ways) == 1 else Alt(*ways)
@@ -91,15 +85,15 @@ class _Compiler:
         finally:
             self._depth -= 1
         if self._depth == 0 and self._root.get("type") == "object":
-            return self._object({}, place, tags)
-        return Scan(end) if end else ANY
+            return self._object({}, place, notation)
+        return notation.anything
 
-    def _rule(self, reference: str) -> Grammar:
-        if reference not in self.rules:
+    def _rule(self, reference: str, notation: Notation) -> Grammar:
+        if (name := f"{type(notation).__name__} {reference}") not in self.rules:
             target = self._resolve(reference)
-            self.rules[reference] = ANY  # stands in while the rule refers to itself
-            self.rules[reference] = self.value({"allOf": [target]}, reference)
-        return Rule(reference)
+            self.rules[name] = ""  # stands in while the rule refers to itself
+            self.rules[name] = self.value({"allOf": [target]}, reference, notation)
+        return Rule(name)
 
     def _resolve(self, reference: str) -> Any:
         if reference != "#" and not reference.startswith("#/"):
@@ -142,41 +136,34 @@ class _Compiler:
         if self._nodes > MAX_NODES:
             raise _Unsupported(f"the schema has more than {MAX_NODES} parts")
 
-    def _ways(self, schema: Json, place: str, end: str, tags: Tags | None) -> list[Grammar]:
+    def _ways(self, schema: Json, place: str, notation: Notation) -> list[Grammar]:
         if (values := _values(schema)) is not None:
-            if tags:
-                raise _Unsupported("enum can't be enforced on all arguments at once")
             rest = without(schema, "enum", "const")
-            valid = [value for value in values if is_valid(value, rest, self._root)]
-            return [text + end for value in valid for text in _spellings(value, bare=bool(end))]
+            return [notation.exactly(value) for value in values if is_valid(value, rest, self._root)]
         for keyword in _UNENFORCED:
             if schema.get(keyword, False) is not False:
                 self.relaxed.append(f"{place}: {keyword} can't be enforced while decoding")
-        if not schema.keys() - _ANNOTATIONS and not end:
-            return [ANY]
-        ways: list[Grammar] = []
-        for kind in _types(schema):
-            way: Grammar
-            match kind:
-                case "string" if end:
-                    if schema.keys() & {"pattern", "minLength", "maxLength"}:
-                        self.relaxed.append(f"{place}: this call format can't bound a string argument")
-                    ways.append(Scan(end))
-                    continue
-                case "string":
-                    way = Seq('"', self._characters(schema, place), '"')
-                case "object":
-                    way = self._object(schema, place, tags)
-                case "array":
-                    way = self._array(schema, place)
-                case "number" | "integer":
-                    way = _number(schema, kind == "integer")
-                case "boolean":
-                    way = Alt("true", "false")
-                case _:
-                    way = "null"
-            ways.append(Seq(way, end) if end else way)
-        return ways
+        if not schema.keys() - _ANNOTATIONS:
+            return [notation.anything]
+        return [self._of_type(kind, schema, place, notation) for kind in _types(schema)]
+
+    def _of_type(self, kind: str, schema: Json, place: str, notation: Notation) -> Grammar:
+        match kind:
+            case "string" if notation.is_raw:
+                if schema.keys() & {"pattern", "minLength", "maxLength"}:
+                    self.relaxed.append(f"{place}: this call format can't bound a string argument")
+                return notation.string("")
+            case "string":
+                return notation.string(self._characters(schema, place))
+            case "object":
+                return notation.whole(self._object(schema, place, notation))
+            case "array":
+                return notation.whole(self._array(schema, place, notation))
+            case "number" | "integer":
+                return notation.whole(_number(schema, kind == "integer"))
+            case "boolean":
+                return Alt(notation.exactly(True), notation.exactly(False))
+        return notation.exactly(None)
 
     def _characters(self, schema: Json, place: str) -> Grammar:
         least, most = _counts(schema, "minLength", "maxLength")
@@ -189,7 +176,7 @@ class _Compiler:
                 self.relaxed.append(f"{place}: pattern can't be enforced: {error}")
         return Characters(least, most)
 
-    def _array(self, schema: Json, place: str) -> Grammar:
+    def _array(self, schema: Json, place: str, notation: Notation) -> Grammar:
         least, most = _counts(schema, "minItems", "maxItems")
         leading, items = schema.get("prefixItems", []), schema.get("items", True)
         if isinstance(items, list):  # the tuple form before draft 2020-12
@@ -200,19 +187,22 @@ class _Compiler:
             most = len(leading) if most is None else min(most, len(leading))
             if least > most:
                 raise _Unsupported("no value is valid")
-        leading = leading[:most]
-        item = ANY if items is False else self.value(items, f"{place}/items")
-        if not leading:
-            return Seq("[", GAP, Repeat(item, between=_COMMA, least=least, most=most), GAP, "]")
-        more = None if most is None else most - len(leading)
-        body: Grammar = Repeat(Seq(_COMMA, item), least=max(least - len(leading), 0), most=more)
-        for index in reversed(range(len(leading))):
-            item = self.value(leading[index], f"{place}/prefixItems/{index}")
-            body = Seq(_COMMA if index else "", item, body)
-            body = body if index < least else Alt(body, "")
-        return Seq("[", GAP, body, GAP, "]")
+        leading, comma = leading[:most], notation.comma
 
-    def _object(self, schema: Json, place: str, tags: Tags | None) -> Grammar:
+        def item(own: Any, path: str) -> Grammar:
+            return notation.item(self.value(own, f"{place}/{path}", notation.inner))
+
+        further = item(items is False or items, "items")
+        if not leading:
+            return notation.array(Repeat(further, comma, least, most))
+        more = None if most is None else most - len(leading)
+        body: Grammar = Repeat(Seq(comma, further), least=max(least - len(leading), 0), most=more)
+        for index in reversed(range(len(leading))):
+            body = Seq(comma if index else "", item(leading[index], f"prefixItems/{index}"), body)
+            body = body if index < least else Alt(body, "")
+        return notation.array(body)
+
+    def _object(self, schema: Json, place: str, notation: Notation) -> Grammar:
         declared, required = schema.get("properties") or {}, schema.get("required") or []
         if not isinstance(required, list):  # draft 3 had `"required": true` on the property itself
             required = []
@@ -224,28 +214,17 @@ class _Compiler:
         properties = declared | {
             name: schema.get("additionalProperties", True) for name in required if name not in declared
         }
-        end = tags.value_end if tags else ""
 
         def member(key: Grammar, value: Any, path: str) -> Grammar:
-            grammar = self.value(value, f"{place}/{path}", end=end)
-            if tags:
-                return Seq(tags.key_start, key, spaced(tags.value_start), grammar, GAP)
-            return Seq('"', key, '":', GAP, grammar)
+            return notation.member(key, self.value(value, f"{place}/{path}", notation.inner))
 
-        members = []
-        for name, value in properties.items():
-            if value is not False or name in required:
-                spellings = [text[1:-1] for text in _spellings(name, bare=False)]
-                key = name if tags else spellings[0] if len(spellings) == 1 else Alt(*spellings)
-                members.append((member(key, value, f"properties/{name}"), name in required))
-        other = None
-        # Between tags a free key can't be told from a declared one, so only a free-form object has them.
-        if extra is not False and not (tags and properties):
-            free = syntax.Key(list(properties)) if properties else Characters()
-            other = member(TAG_KEY if tags else free, extra, "additionalProperties")
-        if tags:
-            return syntax.Bag(members, other, "")
-        return Seq("{", GAP, syntax.Bag(members, other, _COMMA), GAP, "}")
+        members = [
+            (member(notation.key(name), value, f"properties/{name}"), name in required)
+            for name, value in properties.items()
+            if value is not False or name in required
+        ]
+        other = None if extra is False else notation.other_key(list(properties))
+        return notation.object(members, other and member(other, extra, "additionalProperties"))
 
 
 def _types(schema: Json) -> list[str]:
@@ -260,13 +239,6 @@ def _values(schema: Json) -> list[Any] | None:
     if "const" in schema:
         return [schema["const"]] if schema["const"] in schema.get("enum", [schema["const"]]) else []
     return list(schema["enum"]) if "enum" in schema else None
-
-
-def _spellings(value: Any, bare: bool) -> list[str]:
-    if bare and isinstance(value, str):
-        return [value]
-    compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return list(dict.fromkeys([json.dumps(value, ensure_ascii=False), json.dumps(value), compact]))
 
 
 def _counts(schema: Json, low: str, high: str) -> tuple[int, int | None]:
@@ -289,7 +261,7 @@ def _number(schema: Json, integer: bool) -> Grammar:
 
     low, high = bound("minimum", "exclusiveMinimum", 1), bound("maximum", "exclusiveMaximum", -1)
     if low is None and high is None:
-        return Regex(_INTEGER if integer else _NUMBER)
+        return Regex(INTEGER if integer else NUMBER)
     numbers = number_range(low, high, integer)
     inverted = numbers.low is not None and numbers.high is not None and numbers.low > numbers.high
     if inverted or not any(numbers.expand("")):

@@ -4,23 +4,21 @@ A piece starts at one of the template's control tokens. The tokenizer splits the
 pieces' tokens add up to those of the whole text.
 """
 
-import re
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 from weakref import WeakValueDictionary
 
-from tokenizers import Tokenizer
-
+from warmline.server.planner.codec import BREAK, TokenCodec, any_of, codec_of, defused
 from warmline.server.planner.memory import Charge, Meter
 from warmline.server.planner.probe import Traits
-from warmline.server.turn import Message, Tool
+from warmline.server.turn import Image, Message, Tool
 
-# Two Unicode noncharacters. Inside a control token's spelling they make us encode it as plain text.
-_BREAK = "\ufdd0\ufdd1"
+
+class Unplannable(Exception):
+    """Only vLLM can turn this request into a prompt. The text is the place of the cause."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -31,33 +29,27 @@ class Piece:
     tokens: "array[int]"
     charge: Charge
     generated: str = ""  # the place of a reply whose own tokens stand here in place of the template's
+    image: Image | None = None  # whose tokens it begins with, in place of a placeholder
 
 
 class Encoder:
     """The tokenizer, with a cache of the pieces that are in use."""
 
     def __init__(self, tokenizer: Any, traits: Traits, meter: Meter) -> None:
-        self._backend = _own_backend(tokenizer)
-        self._meter = meter
-        self._pieces: WeakValueDictionary[tuple[str, str], Piece] = WeakValueDictionary()
-        # A token that swallows white space or is matched after normalising depends on what precedes it.
-        added = self._backend.get_added_tokens_decoder().values()
-        shifty = {
-            token.content
-            for token in added
-            if token.lstrip or token.single_word or (token.normalized and self._backend.normalizer)
-        }
-        self._starts = _any_of(traits.frames - shifty)
-        self._ends = _any_of(traits.ends)
-        self._frames = _any_of(traits.frames)
-        self._frames_and_tags = _any_of(traits.frames | traits.tags)
+        self._codec, self._meter = codec_of(tokenizer), meter
+        self._pieces: WeakValueDictionary[tuple[str, ...], Piece] = WeakValueDictionary()
+        shifty = {one.text for one in self._codec.controls.values() if one.is_shifty}
+        self._starts = any_of(traits.frames - shifty)
+        self._ends, self._image_marks = any_of(traits.ends), any_of(traits.image_marks)
+        is_safe = isinstance(self._codec, TokenCodec)  # its renderer never makes a control token of text
+        self._frames = any_of(() if is_safe else traits.frames)
+        self._frames_and_tags = any_of(() if is_safe else traits.frames | traits.tags)
 
     def tokens(self, text: str) -> list[int]:
-        batch = self._backend.encode_batch_fast(text.split(_BREAK), add_special_tokens=False)
-        return [token for encoding in batch for token in encoding.ids]
+        return self._codec.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+        return self._codec.decode(tokens)
 
     def reuse(self, text: str, earlier: Sequence[Piece]) -> tuple[list[Piece], int]:
         """The pieces of an earlier prompt with which `text` begins, and the characters that they cover."""
@@ -86,51 +78,70 @@ class Encoder:
         packed = array("I", tokens)
         return Piece(text, packed, Charge(self._meter, 400 + text.__sizeof__() + 4 * len(packed)), generated)
 
+    def with_images(self, tenant: str, pieces: list[Piece], images: Sequence[Image]) -> list[Piece]:
+        """Each placeholder gives way to its image's tokens, as vLLM will do it."""
+        if not images:
+            return pieces
+        placeholder = images[0].placeholder
+        places = [at for at, piece in enumerate(pieces) if piece.image or piece.tokens[0] == placeholder]
+        if len(places) != len(images):
+            raise Unplannable("images")
+        pieces = list(pieces)
+        for at, image in zip(places, images, strict=True):
+            old, key = pieces[at], (tenant, pieces[at].text, image.key)
+            if not (new := self._pieces.get(key)):
+                rest = old.tokens[len(old.image.tokens) if old.image else 1 :]
+                new = self._pieces[key] = replace(self.piece(old.text, [*image.tokens, *rest]), image=image)
+            pieces[at] = new
+        return pieces
+
+    def has_placeholder(self, text: str) -> bool:
+        return bool(self._image_marks.search(text))
+
+    def next_start(self, text: str, position: int) -> int | None:
+        """Where a piece begins, if only white space lies between."""
+        match = self._starts.search(text, position)
+        return match.start() if match and not text[position : match.start()].strip() else None
+
+    def offset(self, pieces: Sequence[Piece], position: int) -> int:
+        """About how many tokens precede a place of a `Span`."""
+        tokens = 0
+        for piece in pieces:
+            text, tokens = piece.text.replace(BREAK, ""), tokens + len(piece.tokens)
+            if position <= len(text):
+                return tokens - min(len(self.tokens(text[position:])), len(piece.tokens))
+            position -= len(text)
+        return tokens
+
     def reply_end(self, text: str, start: int) -> int | None:
+        """Only for programs that were written before a reply's end was found by rendering."""
         match = self._ends.search(text, start)
         return match.start() if match else None
+
+    def plain_text(self, text: str) -> str:
+        return str(defused(text, self._frames))
 
     def as_text(self, message: Message) -> Message:
         """The message with its control tokens defused; the same object if it has none."""
         strictest = self._frames_and_tags
         markers = strictest if message.role == "tool" else self._frames
-        parts, reasoning = _defuse(message.parts, markers), _defuse(message.reasoning, markers)
+        parts, reasoning = defused(message.parts, markers), defused(message.reasoning, markers)
         calls = tuple(
-            replace(call, name=_defuse(call.name, markers), arguments=_defuse(call.arguments, strictest))
+            replace(call, name=defused(call.name, markers), arguments=defused(call.arguments, strictest))
             for call in message.calls
         )
-        name = _defuse(message.name, markers)
-        if (parts, reasoning, calls, name) == (message.parts, message.reasoning, message.calls, message.name):
+        media = tuple(
+            one | {"text": defused(one["text"], markers)} if "text" in one else one for one in message.media
+        )
+        safe = parts, reasoning, calls, defused(message.name, markers), media
+        if safe == (message.parts, message.reasoning, message.calls, message.name, message.media):
             return message
-        return replace(message, parts=parts, reasoning=reasoning, calls=calls, name=name)
+        return replace(message, parts=parts, reasoning=reasoning, calls=calls, name=safe[3], media=media)
 
     def tool_as_text(self, tool: Tool) -> Tool:
         texts = (tool.description, tool.parameters)
-        description, parameters = safe = _defuse(texts, self._frames)
+        description, parameters = safe = defused(texts, self._frames)
         return tool if safe == texts else replace(tool, description=description, parameters=parameters)
-
-
-@cache
-def _own_backend(tokenizer: Any) -> Tokenizer:
-    """A copy, since vLLM changes the settings of its own from call to call."""
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.no_padding()
-    backend.no_truncation()
-    return backend
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def _defuse(value: Any, markers: re.Pattern[str]) -> Any:
-    if isinstance(value, str):
-        return markers.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value)
-    if isinstance(value, dict):
-        return {_defuse(key, markers): _defuse(item, markers) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_defuse(item, markers) for item in value)
-    return value
 
 
 def flatten(pieces: Iterable[Piece]) -> "array[int]":
@@ -138,3 +149,9 @@ def flatten(pieces: Iterable[Piece]) -> "array[int]":
     for piece in pieces:
         tokens += piece.tokens
     return tokens
+
+
+def images_in(pieces: Sequence[Piece]) -> list[tuple[int, Image]]:
+    """Each, after how many tokens."""
+    offsets = accumulate((len(piece.tokens) for piece in pieces), initial=0)
+    return [(offset, piece.image) for offset, piece in zip(offsets, pieces, strict=False) if piece.image]

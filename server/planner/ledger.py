@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from warmline.server.planner.encoding import Piece
 from warmline.server.planner.memory import Chain, Charge, Meter
 from warmline.server.planner.view import Head, View
-from warmline.server.turn import Message, Tool, Turn, digest
+from warmline.server.turn import Image, Message, Tool, Turn, digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +60,14 @@ class Lineage:
         salt = str(turn.sampling.get("cache_salt"))
         links = [digest(turn.tenant, turn.user, turn.model, turn.prefix, salt, turn.briefing.workspace)]
         for message in history:
-            links.append(digest(links[-1], message.identity))
+            images = (turn.images[url].key for url in message.urls)
+            layout = (part.get("text", "") for part in message.media)
+            links.append(digest(links[-1], message.identity, *images, *layout))
         return cls(turn, head, history, links)
+
+    @property
+    def images(self) -> list[Image]:
+        return [self.turn.images[url] for message in self.history for url in message.urls]
 
     @property
     def is_new(self) -> bool:

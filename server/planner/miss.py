@@ -8,12 +8,12 @@ from os.path import commonprefix
 import numpy as np
 
 from warmline.server.changes import ChangeKind
-from warmline.server.planner.encoding import flatten
+from warmline.server.planner.encoding import flatten, images_in
 from warmline.server.planner.ledger import Entry, Lineage
 from warmline.server.planner.memory import unchain
 from warmline.server.planner.view import View
 from warmline.server.reply import Cause, Miss
-from warmline.server.turn import Message
+from warmline.server.turn import Image, Message
 
 ADVICE: dict[str, str] = {
     "cold": "A first turn has to be computed. Begin all conversations with the same instructions and tools.",
@@ -99,14 +99,26 @@ def difference(
 
 def _first_changed(earlier: Entry, lineage: Lineage) -> tuple[Message, Message] | tuple[None, None]:
     pairs = zip([*unchain(earlier.history), earlier.reply], lineage.history, strict=False)
-    return next(((old, new) for old, new in pairs if old.meaning != new.meaning), (None, None))
+    return next(
+        ((old, new) for old, new in pairs if (old.meaning, old.urls) != (new.meaning, new.urls)), (None, None)
+    )
 
 
-def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") -> Comparison:
-    prompt = flatten(unchain(earlier.pieces))
+def compare(
+    earlier: Entry,
+    lineage: Lineage,
+    view: View,
+    tokens: "array[int]",
+    images: Sequence[tuple[int, Image]] = (),
+) -> Comparison:
+    """`images` are those among the tokens. Two images of one size have the same tokens."""
+    pieces = unchain(earlier.pieces)
+    prompt = flatten(pieces)
     # The engine never computes a reply's last token, and always computes a prompt's last.
     before = prompt + earlier.generated[:-1]
     shared = min(shared_length(before, tokens), len(tokens) - 1)
+    swapped = [at for (at, old), (_, new) in zip(images_in(pieces), images, strict=False) if old != new]
+    shared = min([shared, *swapped])
     reusable = min(len(before), len(tokens) - 1)
 
     def because(cause: Cause, where: str, reusable: int = reusable) -> Comparison:
@@ -127,6 +139,8 @@ def compare(earlier: Entry, lineage: Lineage, view: View, tokens: "array[int]") 
         ) or new.change == ChangeKind.HISTORY_SUMMARISED:
             return because("reduced", new.where)
         return because("messages_changed", f"{new.where}{_field(old, new)}")
+    if shared in swapped:  # behind the same URL
+        return because("messages_changed", "images")
     has_lost_notes = view.notes[: len(earlier.view_before.notes)] != earlier.view_before.notes
     if view.shown is not earlier.view.shown or has_lost_notes:
         same_tools = head.toolset == view.shown.toolset

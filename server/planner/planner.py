@@ -1,6 +1,7 @@
 """Plans a turn, and records it once it is served. For one thread at a time."""
 
 import secrets
+import sys
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -10,17 +11,17 @@ from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.policy import Mask
 from warmline.server.planner import briefing, notes, roles, values
-from warmline.server.planner.encoding import Encoder, flatten
+from warmline.server.planner.encoding import Encoder, Unplannable, flatten, images_in
 from warmline.server.planner.layout import Layout, Layouts
 from warmline.server.planner.ledger import Entry, Ledger, Lineage
 from warmline.server.planner.memory import Charge, extend, rechain
 from warmline.server.planner.miss import Comparison, Difference, compare, difference
-from warmline.server.planner.probe import probe
+from warmline.server.planner.probe import Traits, probe
 from warmline.server.planner.prompt import Prompt, Prompter
-from warmline.server.planner.template import Template
+from warmline.server.planner.renderer import Renderer
 from warmline.server.planner.view import Annotator, Note, View
 from warmline.server.reply import Miss
-from warmline.server.turn import Message, TooLong, Turn
+from warmline.server.turn import Image, Message, TooLong, Turn
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class Plan:
     def continues(self) -> Entry | None:
         """The turn whose blocks this one takes over."""
         return self.parent if self.parent and self.parent.conversation == self.conversation else None
+
+    @property
+    def images(self) -> list[tuple[int, str, Image]]:
+        """Each one's offset among the tokens, and its URL."""
+        urls = [url for message in self.lineage.history for url in message.urls]
+        return [
+            (at, url, image) for (at, image), url in zip(images_in(self.prompt.pieces), urls, strict=True)
+        ]
 
     def in_place_of(self, uncut: "Plan") -> "Plan":
         """A history that the server has just cut goes on from the same turn as the uncut one."""
@@ -91,7 +100,7 @@ class Planner:
 
     def __init__(
         self,
-        template: Template,
+        template: Renderer,
         limits: Limits,
         settings: PlannerSettings,
         *,
@@ -99,10 +108,12 @@ class Planner:
         stops: Collection[int] = (),
         think_end: str = "</think>",
         clock: Callable[[], datetime] = datetime.now,
+        traits: Traits | None = None,
     ) -> None:
-        self.traits = probe(template, stops)
+        self.traits = traits or probe(template, stops)
         self.ledger = Ledger(settings.ledger_mb << 20)
-        self.encoder = Encoder(template.tokenizer, self.traits, self.ledger.meter)
+        self.encoder = Encoder(template.codec, self.traits, self.ledger.meter)
+        self._renderer = template
         self._prompter = Prompter(template, self.traits, self.encoder, limits.context - 1, think_end)
         self._layouts = Layouts(self.traits, self._count)
         self._limits, self._settings, self._can_mask, self._clock = limits, settings, can_mask, clock
@@ -111,7 +122,12 @@ class Planner:
 
     def plan(self, turn: Turn, mask: Mask, *, counting: bool = False) -> Plan:
         """When only `counting` tokens, nothing is learned and any length is accepted."""
+        if turn.prefix == "stable" and not self.traits.takes_notes:
+            turn = replace(turn, prefix="exact")
         turn = turn if turn.prefix == "stable" else briefing.inlined(turn)
+        unread = [one for one in turn.history if not all(url in turn.images for url in one.urls)]
+        if unread := [one for one in turn.head if one.media] + unread:
+            raise Unplannable(unread[0].where)
         system, history = roles.split_head(turn.messages, self.traits)
         shown = self.traits.tools != "not shown"
         tools = tuple(tool for tool in turn.tools if shown and not tool.deferred)
@@ -126,6 +142,14 @@ class Planner:
         if len(plan.tokens) >= self._limits.context and not counting:
             raise TooLong(len(plan.tokens), self._limits.context - 1)
         return plan
+
+    def cue(self, turn: Turn) -> str:
+        """How the prompt of a turn with no plan ends, as far as its text alone can tell."""
+        messages = roles.as_stock([replace(one, media=()) for one in turn.messages], self.traits)
+        options = {**turn.template_options, "add_generation_prompt": not turn.prefill}
+        return self._renderer.render(
+            messages, turn.tools, options | {"continue_final_message": turn.prefill}, self._clock()
+        )
 
     def _continued(self, lineage: Lineage, mask: Mask, parent: Entry) -> Plan | None:
         """The parent's prompt and an appended remainder, if the promises allow that."""
@@ -212,8 +236,7 @@ class Planner:
             conversation=turn.conversation or (related.conversation if related else turn.new_id),
             changes=tuple(dict.fromkeys(changes)),
             breakpoints=tuple(
-                (self._offset(prompt, view, lineage, point.message), point.ttl_s)
-                for point in turn.breakpoints
+                (self._offset(prompt, lineage, point.message), point.ttl_s) for point in turn.breakpoints
             ),
             lease=secrets.token_hex(8),
             lineage=lineage,
@@ -226,14 +249,18 @@ class Planner:
             cold=False,
         )
 
-    def _offset(self, prompt: Prompt, view: View, lineage: Lineage, index: int) -> int:
-        """A template interleaves the head's parts, so a breakpoint anywhere in the head keeps all of it."""
+    def _offset(self, prompt: Prompt, lineage: Lineage, index: int) -> int:
+        """The tokens through a message: to the end of its text, or else to where the next text begins.
+
+        A template interleaves the head's parts, so a breakpoint anywhere in the head keeps all of it.
+        """
         index -= len(lineage.turn.messages) - len(lineage.history)
-        if index >= 0:
-            return prompt.offset_after(lineage.history[index].text, -1)
-        texts = [message.text for message in view.shown.system]
-        texts += [tool.name for tool in view.shown.tools[-1:]]
-        return max((prompt.offset_after(text, 0) for text in texts), default=0)
+        own, spans = lineage.history[index] if index >= 0 else None, prompt.spans
+        if own and not (own.calls or own.media) and (span := spans.get(("history", index))):
+            return self.encoder.offset(prompt.pieces, span.end)
+        later = [("history", at) for at in range(max(index + 1, 0), len(lineage.history))]
+        starts = [spans[key].start for key in [*later, *([] if own else [("note", 0)])] if key in spans]
+        return self.encoder.offset(prompt.pieces, min(starts, default=sys.maxsize))
 
     def _previous(self, lineage: Lineage, parent: Entry | None) -> Entry | None:
         shared = parent.length if parent else 0
@@ -274,7 +301,7 @@ class Planner:
         return difference(plan.previous, plan.lineage, plan.tokens, miss.cause, self.encoder.decode)
 
     def compare(self, plan: Plan, earlier: Entry) -> Comparison:
-        return compare(earlier, plan.lineage, plan.view, plan.tokens)
+        return compare(earlier, plan.lineage, plan.view, plan.tokens, images_in(plan.prompt.pieces))
 
     def record(self, plan: Plan, outcome: Outcome, lease_s: float = 0) -> None:
         """`lease_s` is how long the scheduler may keep a turn that has no breakpoint."""
@@ -318,5 +345,10 @@ class Planner:
 
 
 def _size(message: Message) -> int:
-    texts = (message.text, message.reasoning, *(repr(call.arguments) for call in message.calls))
+    texts = (
+        message.text,
+        message.reasoning,
+        *message.urls,
+        *(repr(call.arguments) for call in message.calls),
+    )
     return 800 + sum(text.__sizeof__() for text in texts)

@@ -1,18 +1,24 @@
 """A view and a history as tokens, reusing those of the turn before."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner import roles
-from warmline.server.planner.encoding import Encoder, Piece
+from warmline.server.planner.codec import any_of
+from warmline.server.planner.encoding import Encoder, Piece, flatten
 from warmline.server.planner.ledger import Entry, Lineage
 from warmline.server.planner.memory import unchain
 from warmline.server.planner.probe import Traits
-from warmline.server.planner.template import Template
+from warmline.server.planner.renderer import Renderer
+from warmline.server.planner.spans import Script, Span, spans_of
 from warmline.server.planner.view import View, interleave
-from warmline.server.turn import Message, TooLong
+from warmline.server.turn import Message, RequestError, TooLong
+
+_NO_CUE = {"add_generation_prompt": False, "continue_final_message": False}
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,18 @@ class Prompt:
 
     pieces: list[Piece]
     changes: list[Change]
+    find_spans: Callable[[], dict[Hashable, Span]] = field(default=dict, compare=False)
+
+    @cached_property
+    def spans(self) -> dict[Hashable, Span]:
+        """As `spans_of` gives them. They take a rendering, so they are found only when asked for."""
+        try:
+            return self.find_spans()
+        except RequestError:
+            return {}
 
     def offset_after(self, text: str, occurrence: int) -> int:
-        """Tokens through the first (0) or last (-1) piece that holds `text`; all, if none does."""
+        """Only for programs that were written before there were `spans`."""
         text = text.strip()
         holders = [index for index, piece in enumerate(self.pieces) if text and text in piece.text]
         return sum(len(piece.tokens) for piece in self.pieces[: holders[occurrence] + 1 if holders else None])
@@ -33,7 +48,7 @@ class Prompt:
 class Prompter:
     """The maker of prompts from views and histories."""
 
-    template: Template
+    template: Renderer
     traits: Traits
     encoder: Encoder
     max_tokens: int
@@ -42,70 +57,127 @@ class Prompter:
     def plain(self, lineage: Lineage, view: View) -> Prompt:
         """What stock vLLM would make of the request."""
         turn = lineage.turn
-        messages = roles.as_stock(turn.messages, self.traits)
-        text = self._checked(self.template.render(messages, lineage.head.tools, _options(lineage), view.born))
-        return Prompt(self.encoder.encode(turn.tenant, text), [])
+        script = Script(turn.head, turn.history, (), lineage.head.tools, _options(lineage), view.born)
+        text = self._as_stock(script)
+        pieces = self.encoder.with_images(turn.tenant, self.encoder.encode(turn.tenant, text), lineage.images)
+        return Prompt(pieces, [], partial(spans_of, script, text, self._as_stock))
 
     def stable(self, lineage: Lineage, view: View, parent: Entry | None) -> Prompt:
-        turn, changes = lineage.turn, []
+        turn, changes, history = lineage.turn, [], list(lineage.history)
         # The first spelling of a message stands: later ones with the same meaning would only break the cache.
-        known = unchain(parent.history) if parent else []
-        for old, new in zip(known, lineage.history, strict=False):
-            if old.role == "assistant" and _spelling(old) != _spelling(new):
-                changes = [Change(ChangeKind.FIRST_SPELLING_KEPT, new.where)]
-        history = interleave([*known, *lineage.history[len(known) :]], view.notes)
-
-        messages = [*view.shown.system, *history]
-        safe = [self.encoder.as_text(message) for message in messages]
-        tools = [self.encoder.tool_as_text(tool) for tool in view.shown.tools]
-        defused = [new.where or "note" for old, new in zip(messages, safe, strict=True) if new is not old]
-        if any(new is not old for old, new in zip(view.shown.tools, tools, strict=True)):
-            defused.append("tools")
-        changes += [Change(ChangeKind.CONTROL_TOKEN_AS_TEXT, where) for where in defused[-1:]]
-
+        for index, old in enumerate(unchain(parent.history) if parent else ()):
+            if old.role == "assistant" and _spelling(old) != _spelling(history[index]):
+                changes = [Change(ChangeKind.FIRST_SPELLING_KEPT, history[index].where)]
+            history[index] = history[index] if old.media else old
         options = _options(lineage)
-        if turn.prefix == "stable" and any(message.reasoning for message in history):
-            switch = {key: value for key, value in self.traits.reasoning_switch.items() if key not in options}
+        if switch := self._keeping_reasoning(lineage, options):
             options |= switch
             changes += [Change(ChangeKind.REASONING_KEPT, key) for key in switch]
-        size = len(view.shown.system)
-        fitted = [*safe[:size], *roles.in_place(safe[size:], self.traits)]
-        text = self._checked(self.template.render(fitted, tools, options, view.born))
+
+        given = Script(view.shown.system, tuple(history), view.notes, view.shown.tools, options, view.born)
+        script, defused = self._defused(given)
+        changes += [Change(ChangeKind.CONTROL_TOKEN_AS_TEXT, where) for where in defused[-1:]]
+        text = self._text(script)
 
         earlier = unchain(parent.pieces) if parent else []
         pieces, position = self.encoder.reuse(text, earlier)
-        if parent and len(pieces) >= len(earlier) - 1:
-            start = position - (len(earlier[-1].text) if len(pieces) == len(earlier) else 0)
-            if reply := self._generated(text, start, earlier[-1], parent, lineage.following(parent)):
-                pieces, position = [*earlier[:-1], reply], start + len(reply.text)
         pieces += self.encoder.encode(turn.tenant, text[position:])
+        if (
+            parent
+            and self.traits.keeps_tokens
+            and (own := self._with_generated(script, text, pieces, earlier, parent, lineage))
+        ):
+            pieces = own
+        pieces = self.encoder.with_images(turn.tenant, pieces, lineage.images)
         kept = [piece.generated for piece in pieces if piece.generated]
         changes += [Change(ChangeKind.GENERATED_TOKENS_KEPT, where) for where in kept[-1:]]
-        return Prompt(pieces, changes)
+        return Prompt(pieces, changes, partial(spans_of, script, text, self._text))
 
-    def _generated(
-        self, text: str, start: int, cue: Piece, parent: Entry, message: Message | None
-    ) -> Piece | None:
-        """The parent's reply in its own tokens, if it came back with the same meaning.
+    def _keeping_reasoning(self, lineage: Lineage, options: dict[str, Any]) -> dict[str, bool]:
+        """In a tool loop some templates write a thought's tags even if no reasoning comes back."""
+        asked = max((at for at, one in enumerate(lineage.history) if one.role == "user"), default=0)
+        has_empty = self.traits.shows_empty_thoughts and any(one.calls for one in lineage.history[:asked])
+        if lineage.turn.prefix != "stable" or not (
+            has_empty or any(one.reasoning for one in lineage.history)
+        ):
+            return {}
+        return {key: value for key, value in self.traits.reasoning_switch.items() if key not in options}
+
+    def _defused(self, script: Script) -> tuple[Script, list[str]]:
+        """The script in which no text is a control token, and the places where one was."""
+        as_text, old = self.encoder.as_text, (*script.system, *script.history)
+        new, size = tuple(map(as_text, old)), len(script.system)
+        notes = tuple(replace(one, text=self.encoder.plain_text(one.text)) for one in script.notes)
+        tools = tuple(map(self.encoder.tool_as_text, script.tools))
+        places = [one.where or "note" for one, safe in zip(old, new, strict=True) if safe is not one]
+        places += [
+            name
+            for name, is_new in (("note", notes != script.notes), ("tools", tools != script.tools))
+            if is_new
+        ]
+        return replace(script, system=new[:size], history=new[size:], notes=notes, tools=tools), places
+
+    def _text(self, script: Script) -> str:
+        history = roles.in_place(interleave(script.history, script.notes), self.traits)
+        text = self.template.render([*script.system, *history], script.tools, script.options, script.now)
+        return roles.with_notes_outside(self._checked(text), self.traits)
+
+    def _as_stock(self, script: Script) -> str:
+        messages = roles.as_stock([*script.system, *script.history], self.traits)
+        return self._checked(self.template.render(messages, script.tools, script.options, script.now))
+
+    def _with_generated(
+        self,
+        script: Script,
+        text: str,
+        pieces: list[Piece],
+        earlier: list[Piece],
+        parent: Entry,
+        lineage: Lineage,
+    ) -> list[Piece] | None:
+        """The pieces with the parent's reply in its own tokens, if it came back with the same meaning.
 
         ... | cue: the generation prompt | the reply, as the template spells it | end token ...
-            ^ start
+            ^ start                                                             ^ end
         """
-        if not (parent.finished and message and message.meaning == parent.reply.meaning):
+        (*before, cue), message = earlier, lineage.following(parent)
+        if not (parent.finished and message and message.meaning == parent.reply.meaning) or cue.image:
             return None
-        end = self.encoder.reply_end(text, start + len(cue.text))
-        if end is None or not text.startswith(cue.text, start):
+        start, tokens = sum(len(piece.text) for piece in before), cue.tokens + parent.generated[:-1]
+        if pieces[: len(before)] != before or not text.startswith(cue.text, start):
             return None
-        spelled, generated = text[start:end], parent.generated[:-1]
+        if flatten(pieces[len(before) :])[: len(tokens)] == tokens:
+            return None
+        end = self._reply_end(script, text, parent)
+        if end is None or end < start + len(cue.text):
+            return None
+        spelled, generated = text[start + len(cue.text) : end], self.encoder.decode(parent.generated[:-1])
         # Reasoning that the template leaves out is left out: the model was trained without it.
-        if self.think_end in self.encoder.decode(generated) and self.think_end not in spelled:
+        if self.think_end in generated and self.think_end not in spelled:
             return None
-        if message.reasoning.strip() not in spelled:
+        is_whole = message.reasoning.strip() in spelled and message.text.strip() in spelled
+        has_other_ids = any(call.id in spelled and call.id not in generated for call in message.calls)
+        if not is_whole or has_other_ids or self.encoder.has_placeholder(generated):
             return None
-        tokens = cue.tokens + generated
-        return self.encoder.piece(
-            spelled, tokens, "" if self.encoder.tokens(spelled) == list(tokens) else message.where
+        rest = self.encoder.encode(lineage.turn.tenant, text[end:])
+        return [*before, self.encoder.piece(text[start:end], tokens, message.where), *rest]
+
+    def _reply_end(self, script: Script, text: str, parent: Entry) -> int | None:
+        """Where its reply ends in `text`. Only that is added to its prompt, so the span holds no other."""
+        notes = script.notes[: len(parent.view.notes)]
+        alone = replace(
+            script,
+            history=script.history[: parent.length + 1],
+            notes=notes,
+            options={**script.options, **_NO_CUE},
         )
+        try:
+            through = self._text(alone).rstrip()
+        except RequestError:
+            return None
+        closing = re.search(rf"(?:{any_of(self.traits.ends).pattern})\Z", through[-100:])
+        through = through.removesuffix(closing[0] if closing else "")
+        return self.encoder.next_start(text, len(through)) if text.startswith(through) else None
 
     def _checked(self, text: str) -> str:
         """Refuses, without encoding it, a text that can't fit at any rate of compression seen in practice."""

@@ -1,10 +1,15 @@
 """Gives system and developer messages a form that the template can take."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from warmline.server.planner.probe import Traits
+from warmline.server.planner.spans import SENTINEL
 from warmline.server.turn import Message, leading_instructions
+
+_REMINDER = "<system-reminder>\n{}\n</system-reminder>"
+_CARRIED = f"{SENTINEL}noteZ"
 
 
 def split_head(
@@ -24,7 +29,10 @@ def in_place(history: Sequence[Message], traits: Traits) -> list[Message]:
     lone = False  # the last message is a reminder that found no message to join
     for message in history:
         if message.instructs and not traits.later_system:
-            reminder = Message("user", (f"<system-reminder>\n{message.text}\n</system-reminder>",))
+            if fitted and fitted[-1].role == "tool" and traits.after_result:
+                fitted[-1] = _carrying(fitted[-1], message.text)
+                continue
+            reminder = Message("user", (_REMINDER.format(message.text),))
             if fitted and fitted[-1].role in ("user", "tool"):
                 fitted[-1] = _joined(fitted[-1], reminder, like=fitted[-1])
             else:
@@ -38,6 +46,24 @@ def in_place(history: Sequence[Message], traits: Traits) -> list[Message]:
             fitted.append(replace(message, role="system") if is_foreign else message)
         lone = False
     return fitted
+
+
+def with_notes_outside(text: str, traits: Traits) -> str:
+    """Takes each note out of the result that carried it through the template, into a system message.
+
+    Models learn to distrust instructions in a result, and these templates refuse a later system message.
+    """
+    if not traits.after_result or _CARRIED not in text:
+        return text
+    end, opening, closing = traits.after_result
+
+    def moved(match: re.Match[str]) -> str:
+        notes = match[1].replace(_CARRIED * 2, "\n\n")
+        return f"{match[2]}{opening}{notes}{closing}" if match[2] else f"\n\n{_REMINDER.format(notes)}"
+
+    return re.sub(
+        rf"(?s){_CARRIED}(.*?)(?<!{_CARRIED}){_CARRIED}(?!{_CARRIED})(\s*{re.escape(end)})?", moved, text
+    )
 
 
 def as_stock(messages: Sequence[Message], traits: Traits) -> list[Message]:
@@ -62,4 +88,20 @@ def _merged(instructions: Sequence[Message]) -> Message:
 
 
 def _joined(first: Message, second: Message, like: Message) -> Message:
-    return replace(like, parts=(f"{first.text}\n\n{second.text}",))
+    parts = [one.media or ({"type": "text", "text": one.text},) for one in (first, second)]
+    media = (*parts[0], {"type": "text", "text": "\n\n"}, *parts[1]) if like.media else ()
+    return replace(like, parts=(f"{first.text}\n\n{second.text}",), media=media)
+
+
+def _carrying(result: Message, note: str) -> Message:
+    """The note goes before any white space that a template would trim."""
+    carried = f"{_CARRIED}{note}{_CARRIED}"
+    *parts, last = result.parts or ("",)
+    *media, part = result.media or ({},)
+    text = part.get("text", "") if result.media else last
+    text = text.rstrip() + carried + text[len(text.rstrip()) :]
+    if not result.media:
+        return replace(result, parts=(*parts, text))
+    return replace(
+        result, media=(*(media if "text" in part else result.media), {"type": "text", "text": text})
+    )

@@ -3,17 +3,18 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from typing import Any
 
-from warmline.server.turn import Call, Json, Message, RequestError, Tool
+from warmline.server.planner.codec import codec_of
+from warmline.server.planner.renderer import Renderer
+from warmline.server.turn import Call, Json, Message, Tool
 
-_CONTROLS = {"add_generation_prompt", "continue_final_message", "documents"}
-_RESERVED = {"messages", "conversation", "tools", "tokenize", "chat_template", "strftime_now", "self"}
+_CONTROLS = {"add_generation_prompt", "continue_final_message", "documents", "strftime_now"}
+_RESERVED = {"messages", "conversation", "tools", "tokenize", "chat_template", "self"}
 
 
-class Template:
-    """A model's chat template, with its tokenizer."""
+class Template(Renderer):
+    """A chat template as a `Renderer` that needs no vLLM, for commands that start no server."""
 
     def __init__(
         self,
@@ -23,48 +24,29 @@ class Template:
         wants_parts: bool = False,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        """`tokenizer` is a fast Hugging Face one. `source` replaces its own template."""
-        self.tokenizer = tokenizer
+        """`tokenizer` is a Hugging Face one. `source` replaces its own template."""
+        self.tokenizer, self.codec = tokenizer, codec_of(tokenizer)
         self._given, self._wants_parts, self._defaults = source, wants_parts, defaults or {}
         self.source: str = tokenizer.get_chat_template(source, tools=[])
         self.words = set(re.findall(r"\w+", self.source)) - _RESERVED
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool],
-        options: Mapping[str, Any],
-        now: datetime,
-        dates: list[str] | None = None,
-    ) -> str:
-        """The prompt as it would be at `now`. The formats of the dates that it prints go to `dates`."""
-
-        def strftime_now(form: str) -> str:
-            if dates is not None:
-                dates.append(form)
-            return now.strftime(form)
-
+    def write(self, messages: Sequence[Message], tools: Sequence[Tool], options: Json) -> str:
         merged = {"add_generation_prompt": True, **self._defaults, **options}
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    [self._for_template(message) for message in messages],
-                    tools=[tool.definition() for tool in tools] or None,
-                    chat_template=self._given,
-                    tokenize=False,
-                    strftime_now=strftime_now,
-                    **{key: value for key, value in merged.items() if key in self.words or key in _CONTROLS},
-                )
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                f"the model's chat template refused the request: {error}", "messages"
-            ) from error
+        text: str = self.tokenizer.apply_chat_template(
+            [self._for_template(message) for message in messages],
+            tools=[tool.definition() for tool in tools] or None,
+            chat_template=self._given,
+            tokenize=False,
+            **{key: value for key, value in merged.items() if key in self.words or key in _CONTROLS},
+        )
+        return text
 
     def _for_template(self, message: Message) -> Json:
         """The shape that vLLM gives a template."""
         shaped = chat_message(message, encode_arguments=False)
-        if self._wants_parts and message.role != "tool":
+        if message.media:
+            shaped["content"] = [part if "text" in part else {"type": "image"} for part in message.media]
+        elif self._wants_parts and message.role != "tool":
             shaped["content"] = [{"type": "text", "text": part} for part in message.parts]
         if message.reasoning:
             shaped["reasoning_content"] = message.reasoning

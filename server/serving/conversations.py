@@ -1,11 +1,11 @@
-"""The owner of conversations: whose a request is, what proves its descent, and forgetting one.
+"""The owner of conversations: whose a request is, its proofs of descent, its last lease, and forgetting.
 
 The stores below it only match what it has settled, and each keeps its own lifetime. The end users of one
 API key must never meet in a conversation.
 """
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cachetools import LRUCache
 
@@ -14,7 +14,7 @@ from warmline.server.backends.local import LocalBackend
 from warmline.server.reply import End
 from warmline.server.serving.fork_points import ForkPoint, ForkPoints
 from warmline.server.serving.steering import Inboxes
-from warmline.server.turn import RequestError, Turn, digest
+from warmline.server.turn import LastRun, RequestError, Turn, digest
 
 _NAMES, _IDS = 100_000, 200_000  # that are remembered
 
@@ -55,6 +55,13 @@ class _Claim:
     is_shared: bool = False
 
 
+class _Origin(NamedTuple):
+    """Whose an id is."""
+
+    user: str
+    conversation: str
+
+
 class ConversationStore(Protocol):
     """Something that keeps a part of each conversation in memory."""
 
@@ -69,15 +76,25 @@ class Conversations:
         self._local, self._points, self.stores = local, points, [points, *stores]
         self.inboxes = Inboxes()
         self._claims: LRUCache[tuple[str, str], _Claim] = LRUCache(_NAMES)
-        self._issued: LRUCache[tuple[str, str], bool] = LRUCache(_IDS)
+        self._issued: LRUCache[tuple[str, str], _Origin] = LRUCache(_IDS)
+        self._last: LRUCache[tuple[str, str], tuple[str, LastRun]] = LRUCache(_NAMES)  # with its end user
 
     def identified(self, turn: Turn) -> Turn:
         """The turn with its proofs of descent. A name that is another end user's gets a suffix."""
         name = turn.conversation
         if (claim := self._claims.get((turn.tenant, name))) and claim.user != turn.user:
             name = f"{name}~{digest(turn.user).hex()[:16]}"
-        issued = frozenset(one for one in turn.ids if self._issued.get((turn.tenant, one)))
-        return replace(turn, conversation=name, issued=issued)
+        origins = {one: origin for one in turn.ids if (origin := self._issued.get((turn.tenant, one)))}
+        newest = [*turn.cited, *(call.proof for message in turn.history for call in message.calls)][::-1]
+        own = (
+            origins[one].conversation for one in newest if one in origins and origins[one].user == turn.user
+        )
+        known = name or next(own, "")
+        turn = replace(turn, conversation=name, issued=frozenset(origins))
+        user, last = self._last.get((turn.tenant, known), ("", None))
+        if last is None or user != turn.user or is_side(turn):
+            return turn
+        return replace(turn, new_id=turn.new_id if name else known, last_run=last)
 
     def claim(self, turn: Turn) -> None:
         """Notes that the turn is being served under its name."""
@@ -90,10 +107,14 @@ class Conversations:
             claim.is_shared |= not claim.line.leads_to(turn)
         claim.line = _Line.of(turn, len(turn.history))
 
-    def issue(self, tenant: str, reply_id: str, end: End) -> None:
-        """From now on the ids in this reply prove descent."""
+    def ran(self, turn: Turn, reply_id: str, end: End, last: LastRun | None) -> None:
+        """From now on the ids in this reply prove descent, and the next turn continues its lease."""
+        assert end.report
+        origin = _Origin(turn.user, end.report.conversation)
         for one in (reply_id, *(one for ending in end.endings for one in ending.issued)):
-            self._issued[tenant, one] = True
+            self._issued[turn.tenant, one] = origin
+        if last and not is_side(turn):
+            self._last[turn.tenant, origin.conversation] = turn.user, replace(last, tokens=end.usage.prompt)
 
     def reached(self, turn: Turn, point: ForkPoint) -> None:
         """Forks start from here now, unless a side request would take an agent's place."""
@@ -121,6 +142,7 @@ class Conversations:
         if self.inboxes.find(tenant, conversation):
             raise RequestError(f"a reply is running for {conversation[:80]!r}", status=409)
         self._claims.pop((tenant, conversation), None)
+        self._last.pop((tenant, conversation), None)
         known = [store.forget(tenant, conversation) for store in self.stores]
         return await self._local.forget(tenant, conversation) or any(known)
 

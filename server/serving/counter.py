@@ -22,8 +22,8 @@ class PromptCounter:
         return self._first.conversation if self._first else ""
 
     def measure(self, turn: Turn, mask: Mask) -> Measured:
-        images = sum("text" not in part for message in turn.messages for part in message.media)
-        if images:
+        images = sum(url not in turn.images for message in turn.messages for url in message.urls)
+        if images:  # that only vLLM can count
             turn = replace(turn, messages=tuple(replace(message, media=()) for message in turn.messages))
         try:
             plan = self._local.draft(turn, mask)

@@ -123,7 +123,7 @@ class Service:
                 yield Pending()
                 async for event in events:
                     if isinstance(event, End):
-                        self.conversations.issue(request.turn.tenant, request.caller.reply_id, event)
+                        self.conversations.ran(request.turn, request.caller.reply_id, event, run.last)
                         self.records.add(run, request.turn, request.mask, event)
                     yield event
 
@@ -171,10 +171,12 @@ class Service:
             turn = await self.blocking(self._router.settled, turn)
         if name := self._config.workspace if options.workspace is None else options.workspace:
             turn = await self.blocking(briefed, turn, self.workspaces.get(turn.tenant, name))
+        if self._router.backend(turn) is self._local:
+            turn = await self._local.fitted(turn)
         if self._local.sizes is None:
             if name or options.fork_tool or (turn.edits.summarising and turn.edits.summarising.now):
                 raise RequestError(
-                    "this model has no Jinja chat template, which workspaces, forks and summaries need"
+                    "this model's prompts can't be planned, which workspaces, forks and summaries need"
                 )
             if options.context or turn.edits.clearing or turn.edits.summarising:
                 turn = replace(turn, changes=(*turn.changes, Change(ChangeKind.CONTEXT_NOT_REDUCED, "model")))

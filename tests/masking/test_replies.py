@@ -5,16 +5,16 @@ import json
 import pytest
 from support.grammars import WRITERS, accepts, closed, hermes, reply_grammar
 
-from warmline.server.masking.compiler import Thinking
 from warmline.server.masking.formats import FORMATS
 from warmline.server.masking.reader import CallReader
+from warmline.server.masking.thoughts import Thinking
 from warmline.server.turn import RequestError, Tool
 
 SCHEMA = closed(path={"type": "string"}, limit={"type": "integer"}, tags={"type": "array"})
 READ = Tool("read", None, SCHEMA)
 ARGUMENTS = {"limit": 5, "path": "12", "tags": ["é", None]}
 CALL = hermes("read", {})
-every_format = pytest.mark.parametrize("form", FORMATS)
+every_format = pytest.mark.parametrize("form", WRITERS)  # tests/families has the rest, on real templates
 
 
 def read(form, chunks, tools=(READ,)):
@@ -55,7 +55,7 @@ def test_a_required_call_follows_the_reasoning(begun):
     assert accepts(reply, f"{opening}Small talk, but I must call.</think>\n\n{CALL}")
     assert not accepts(reply, f"{opening}No need.</think>Hello!")
     assert not accepts(reply, f"{opening}{hermes('rm', {})}</think>{CALL}")
-    assert accepts(reply, CALL) != begun
+    assert accepts(reply, CALL) and accepts(reply, f"{opening}A call ends the thought. {CALL}")
 
 
 def test_a_reply_is_a_call_or_the_format_that_was_asked_for():

@@ -22,12 +22,12 @@ def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.request import RequestStatus
 
-    preemptions = []
+    preemptions, blocks = [], BLOCKS // 2 if spec == "sliding" else BLOCKS  # a window takes little room
 
     class Traffic(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.rig = Rig(spec, is_async, offload=offload, policy="priority")
+            self.rig = Rig(spec, is_async, blocks, offload=offload, policy="priority")
             self.requests, self.last = [], {}
             assert isinstance(self.rig.scheduler, AsyncScheduler) == is_async
 
@@ -71,7 +71,7 @@ def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
             self.rig.land()
             preemptions.extend(request.num_preemptions for request in self.requests)
             assert all(request.is_finished() for request in self.requests)
-            assert self.rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == BLOCKS
+            assert self.rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == blocks
             assert len(self.rig.scheduler.admission.leases) == len(self.rig.scheduler.admission.queue) == 0
 
     brief = settings(

@@ -9,6 +9,7 @@ from warmline.server.backends.engine import Engine
 from warmline.server.planner.miss import shared_length
 from warmline.server.planner.planner import Limits
 from warmline.server.reply import End, Ending, Start, Usage
+from warmline.server.turn import Image
 
 
 class ScriptedEngine(Engine):
@@ -17,7 +18,7 @@ class ScriptedEngine(Engine):
     Its cache has blocks of one token, and never evicts.
     """
 
-    parses_calls = True
+    parses_calls, placeholder = True, None
 
     def __init__(self, context):
         self.limits, self.replies, self.answer = Limits(context, 1), deque(), None
@@ -47,6 +48,10 @@ class ScriptedEngine(Engine):
         issued = tuple(call.proof for call in reply.calls)
         yield Start(usage)
         yield End((Ending(reply, "tool_calls" if reply.calls else self.reason, None, issued),), usage, {})
+
+    async def image(self, url, tenant):
+        """Each takes 200 tokens."""
+        return Image(url, self.placeholder, [self.placeholder] * 200)
 
     async def count(self, job):
         raise NotImplementedError("only vLLM can render a prompt that has no plan")

@@ -125,6 +125,6 @@ def test_masks_hold_through_preemption(client):
         "required": ["digits"]
     }
     before = preemptions()
-    with ThreadPoolExecutor(60) as pool:
-        assert list(pool.map(call, range(60))) == [[("long", {"digits": [1] * 70})]] * 60
+    with ThreadPoolExecutor(80) as pool:  # their prompts fit in the pool, and their replies don't
+        assert list(pool.map(call, range(80))) == [[("long", {"digits": [1] * 70})]] * 80
     assert preemptions() > before

@@ -1,0 +1,25 @@
+"""Clients ask for any `reasoning_effort`, and some renderers refuse all but their own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from warmline.server.changes import Change, ChangeKind
+from warmline.server.planner.probe import EFFORTS
+from warmline.server.turn import Turn
+
+
+def with_known_effort(turn: Turn, known: Sequence[str]) -> Turn:
+    """The nearest takes its place, and of two the greater."""
+    asked = turn.template_options.get("reasoning_effort")
+    if not known or asked in known or asked not in EFFORTS:
+        return turn
+    effort = min(reversed(known), key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(asked)))
+    switch = {"enable_thinking": effort != "none"} if "none" in (asked, effort) else {}
+    return replace(
+        turn,
+        template_options={**turn.template_options, **switch, "reasoning_effort": effort},
+        sampling={
+            key: effort if key == "reasoning_effort" else value for key, value in turn.sampling.items()
+        },
+        changes=(*turn.changes, Change(ChangeKind.EFFORT_ADJUSTED, f"{asked} to {effort}")),
+    )

@@ -1,0 +1,85 @@
+"""Where each part of a conversation lies in its prompt.
+
+The conversation is rendered once more, with a sentinel at both ends of each text. The places count only if
+the two renderings are the same without the sentinels.
+"""
+
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from secrets import token_hex
+from typing import Any, NamedTuple
+
+from warmline.server.planner.codec import BREAK
+from warmline.server.planner.view import Note
+from warmline.server.turn import Message, Tool
+
+SENTINEL = f"Z{token_hex(6)}"  # letters and digits, which no template escapes or trims
+_MARK = re.compile(f"{SENTINEL}([be])([0-9]+)Z")
+
+
+@dataclass(frozen=True)
+class Script:
+    """All that a prompt is rendered from."""
+
+    system: tuple[Message, ...]
+    history: tuple[Message, ...]
+    notes: tuple[Note, ...]
+    tools: tuple[Tool, ...]
+    options: Mapping[str, Any]
+    now: datetime
+
+
+class Span(NamedTuple):
+    """Characters of a prompt's text."""
+
+    start: int
+    end: int
+
+
+def spans_of(script: Script, text: str, render: Callable[[Script], str]) -> dict[Hashable, Span]:
+    """By `("system", index)`, `("history", index)`, `("note", index)` or `("tool", name)`.
+
+    A message with no text has no span, unless the server made its calls. Breaks are not counted.
+    """
+    keys: list[Hashable] = []
+
+    def marked(key: Hashable, own: str) -> str:
+        if not (core := own.strip()):
+            return own
+        keys.append(key)
+        before, _, after = own.partition(core)
+        return f"{before}{SENTINEL}b{len(keys)}Z{core}{SENTINEL}e{len(keys)}Z{after}"
+
+    def message(key: Hashable, own: Message) -> Message:
+        calls = own.calls
+        if own.change and not own.text:
+            calls = tuple(replace(call, name=marked(key, call.name)) for call in calls)
+        media = (part | {"text": marked(key, part["text"])} if "text" in part else part for part in own.media)
+        return replace(
+            own, parts=tuple(marked(key, part) for part in own.parts), calls=calls, media=tuple(media)
+        )
+
+    twin = replace(
+        script,
+        system=tuple(message(("system", at), one) for at, one in enumerate(script.system)),
+        history=tuple(message(("history", at), one) for at, one in enumerate(script.history)),
+        notes=tuple(replace(one, text=marked(("note", at), one.text)) for at, one in enumerate(script.notes)),
+        tools=tuple(
+            replace(one, description=one.description and marked(("tool", one.name), one.description))
+            for one in script.tools
+        ),
+    )
+    first, *rest = _MARK.split(render(twin).replace(BREAK, ""))
+    if "".join([first, *rest[2::3]]) != text.replace(BREAK, ""):
+        return {}
+    spans: dict[Hashable, Span] = {}
+    position, ended = len(first), set()
+    for side, number, following in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        key = keys[int(number) - 1]
+        if number not in ended:  # a template may write a name twice
+            spans[key] = Span(spans[key].start if key in spans else position, position)
+        ended |= {number} if side == "e" else set()
+        position += len(following)
+    return spans

@@ -1,0 +1,167 @@
+"""Images in planned prompts: on a hybrid model with random weights, and on one that really sees."""
+
+import base64
+import io
+
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+from support.families import FAMILIES, stand_in
+from support.grammars import closed
+from support.http import PATHS, PROTOCOLS, body, eventually, gauge, kept, send, window_of
+
+pytestmark = pytest.mark.slow
+
+TOOLS = [{"name": name, "parameters": closed()} for name in ("look", "click")]
+OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+def picture(colour, size=(256, 256), word=""):
+    file, image = io.BytesIO(), Image.new("RGB", size, colour)
+    ImageDraw.Draw(image).text((60, 200), word, "black", ImageFont.load_default(110))
+    image.save(file, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def part(url, protocol="chat"):
+    if protocol == "messages":
+        return {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]},
+        }
+    return (
+        {"type": "input_image", "image_url": url}
+        if protocol == "responses"
+        else {"type": "image_url", "image_url": {"url": url}}
+    )
+
+
+def words(text, protocol="chat"):
+    return {"type": "input_text" if protocol == "responses" else "text", "text": text}
+
+
+def looked(protocol, number, url):
+    """A call, and a result with an image."""
+    name, content = f"c{number}", [words("Screen:" + " word" * 300, protocol), part(url, protocol)]
+    if protocol == "messages":
+        call, result = (
+            {"type": "tool_use", "id": name, "name": "look", "input": {}},
+            {"type": "tool_result", "tool_use_id": name, "content": content},
+        )
+        return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    if protocol == "responses":
+        call = {"type": "function_call", "call_id": name, "name": "look", "arguments": "{}"}
+        return [call, {"type": "function_call_output", "call_id": name, "output": content}]
+    call = {"id": name, "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    return [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": name, "content": content},
+    ]
+
+
+def request(protocol, task, urls, minute=0, **more):
+    history = [{"role": "user", "content": [words(task, protocol), part(picture("white"), protocol)]}]
+    history += [one for number, url in enumerate(urls) for one in looked(protocol, number, url)]
+    made = body(protocol, "", TOOLS, system=f"It is 10:0{minute}.", tokens=1, **OFF | more)
+    if protocol == "chat":
+        return made | {"messages": [made["messages"][0], *history]}
+    return made | {"input" if protocol == "responses" else "messages": history}
+
+
+class TestHybrid:
+    @pytest.fixture(scope="class")
+    def client(self, start):
+        if not FAMILIES:
+            pytest.skip("the outside data is not in ../shared")
+        flags = "--load-format dummy --kv-cache-memory-bytes 300000000 --max-model-len 8192"
+        with start(*stand_in("qwen3.5", vision=True), *flags.split()) as client:
+            client.block = client.get("/v1/warmline/overview").json()["pool"]["free"] // gauge(
+                client, "warmline_free_blocks"
+            )
+            yield client
+
+    @pytest.mark.parametrize("protocol", PROTOCOLS)
+    def test_images_keep_their_cache_through_notes_and_masks(self, client, protocol):
+        urls, before, session = (
+            [picture(colour) for colour in ("red", "green", "blue")],
+            0,
+            {"x-session-id": protocol},
+        )
+        for minute in range(4):
+            mask = {"tools": {"deny": ["click"] if minute % 2 else []}}
+            made = request(protocol, protocol + " word" * 900, urls[:minute], minute, warmline=mask)
+            reply = send(client, protocol, made, headers=session)
+            assert reply.cached > before - client.block - 32 and (reply.cached or not minute)
+            assert (
+                "served_plainly" not in str(reply.report)
+                and reply.report["context"]["tokens"] == reply.prompt
+            )
+            before = reply.prompt
+        assert "10:03" in window_of(client, protocol)
+
+    def test_a_growing_conversation_has_vllms_own_tokens(self, client):
+        made = request("chat", "Plain", [picture("red", (64, 300))], return_token_ids=True)
+        ours, stock = (
+            client.post(PATHS["chat"], json=made | more).json() for more in ({}, {"return_prompt_text": True})
+        )
+        assert "served_plainly" in str(stock["warmline"]) and ours["warmline"]["changes"] == []
+        assert ours["prompt_token_ids"] == stock["prompt_token_ids"]
+
+    def test_a_swapped_image_is_never_served_from_the_cache(self, client):
+        """Even if the client gives both the same uuid."""
+        replies = []
+        for colour in ("red", "red", "blue"):
+            made = request("chat", "Swap", [picture(colour), *[picture("white")] * 4])
+            made["messages"][3]["content"][1]["uuid"] = "same"
+            replies.append(send(client, "chat", made, headers={"x-session-id": "swap"}))
+        assert replies[1].cached > 1500 > replies[2].cached
+        assert replies[2].report["miss"]["cause"] == "messages_changed"
+
+    def test_a_damaged_image_is_a_400(self, client):
+        refused = client.post(PATHS["chat"], json=request("chat", "Bad", ["data:image/png;base64,AAAA"]))
+        assert refused.status_code == 400
+
+    def test_a_loops_next_prompt_is_prefilled_while_the_user_thinks(self, client):
+        made = request("chat", "Think", [picture("red")] * 6, chat_template_kwargs={})
+        for message in made["messages"][2::2]:
+            message["reasoning"] = "A thought."
+        end = client.post("/tokenize", json={"prompt": "</think>"}).json()["tokens"][0]
+        made |= {"max_tokens": 4, "logit_bias": {str(end): 100}, "temperature": 0}
+        session = {"x-session-id": "think"}
+        reply = client.post(PATHS["chat"], json=made, headers=session).json()["choices"][0]["message"]
+        eventually(lambda: gauge(client, "warmline_prefilled_ahead_tokens_total") > 1500)
+        made["messages"] += [reply, {"role": "user", "content": "Thanks. And now?"}]
+        following = send(client, "chat", made, headers=session)
+        assert following.prompt - following.cached < client.block + 64
+
+
+class TestSeeing:
+    @pytest.fixture(scope="class")
+    def client(self, start):
+        processing = '{"do_image_splitting": false}'
+        flags = "--kv-cache-memory-bytes 500000000 --max-model-len 4096 --mm-processor-kwargs"
+        with start("HuggingFaceTB/SmolVLM-256M-Instruct", *flags.split(), processing) as client:
+            yield client
+
+    def test_it_sees_the_newest_image_under_a_ticking_clock_and_prefills_no_earlier_one(self, client):
+        history, before, session = [], 0, {"x-session-id": "reading"}
+
+        def sign(word):
+            return part(picture("white", (512, 512), word))
+
+        def ask(minute):
+            messages = [{"role": "system", "content": f"It is 10:0{minute}."}, *history]
+            return send(
+                client, "chat", {"messages": messages, "max_tokens": 12, "temperature": 0}, headers=session
+            )
+
+        for minute, word in enumerate(("HOUSE", "TIGER", "APPLE", "RIVER")):
+            history.append(
+                {"role": "user", "content": [sign(word), words("Read the word in the last image.")]}
+            )
+            reply = ask(minute)
+            assert word in reply.text.upper() and reply.cached >= kept(before)
+            history.append({"role": "assistant", "content": reply.text})
+            before = reply.prompt
+        del history[-1]
+        history[-1]["content"][0] = sign("LEMON")
+        assert "LEMON" in ask(3).text.upper()

@@ -1,0 +1,71 @@
+"""Real families' templates on stand-in models, from the outside data."""
+
+import json
+import runpy
+import shutil
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from filelock import FileLock
+
+SHARED = Path(__file__).parents[3] / "shared"
+_LISTED = SHARED / "data" / "templates" / "families.json"
+_FOLDER = Path(__file__).parents[2] / "build" / "stand-ins"
+FAMILIES = json.loads(_LISTED.read_text()) if _LISTED.exists() else {}
+# Mistral's own tokenizer, as mistral_common ships it.
+FAMILIES |= {"tekken": {"tokenizer_mode": "mistral", "tool_parser": "mistral"}} if FAMILIES else {}
+
+
+@cache
+def stand_in(name, vision=False):
+    """A model's folder, and the flags that its recipe has besides the parsers."""
+    family, folder = FAMILIES[name], _FOLDER / f"{name}{'-vision' if vision else ''}"
+    _FOLDER.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "ready").exists():
+            make = runpy.run_path(str(SHARED / "tools" / "stand_in.py"))["make"]
+            make("devstral" if name == "tekken" else name, folder, vision=vision)
+            {"tekken": _use_tekken, "gpt-oss": _use_harmony}.get(name, lambda _: None)(folder)
+            (folder / "ready").touch()
+    flags = ["--tokenizer-mode", family["tokenizer_mode"]] if "tokenizer_mode" in family else []
+    if options := family.get("template_kwargs"):
+        flags += ["--default-chat-template-kwargs", json.dumps(options)]
+    return [str(folder), *flags]
+
+
+def _change(file, **fields):
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+def _use_tekken(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        (folder / name).unlink()
+    shutil.copy(files("mistral_common") / "data" / "tekken_240911.json", folder / "tekken.json")
+    _change(folder / "config.json", vocab_size=131072, eos_token_id=2)
+
+
+def _use_harmony(folder):
+    """A tokenizer with Harmony's own vocabulary, as gpt-oss has. It needs no merges to decode."""
+    from openai_harmony import HarmonyEncodingName, load_harmony_encoding
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    encoding, spelling = load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS), bytes_to_unicode()
+    plain = (bytes(encoding._inner.decode_bytes([token])) for token in range(199_998))
+    tokenizer = Tokenizer(
+        models.BPE({"".join(map(spelling.get, text)): at for at, text in enumerate(plain)}, [])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.add_special_tokens([encoding.decode([token]) for token in range(199_998, 200_019)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    _change(folder / "generation_config.json", eos_token_id=[200002, 199999, 200012])
+    _change(folder / "config.json", eos_token_id=200002)
+
+
+def table_row(name, checked):
+    """Its line in docs/models.md, without the last column."""
+    found = {one.feature: one for one in checked.findings}
+    cells = [found[feature].verdict for feature in ("prompts", "notes", "own tokens", "masks")]
+    cells += [found["calls"].detail if found["calls"].verdict == "yes" else "no", found["reasoning"].verdict]
+    return f"| {name} | {' | '.join(cells)} |"
