@@ -123,3 +123,9 @@ def eventually(check):
 def window_of(client, conversation):
     window = client.get(f"/v1/warmline/conversations/{conversation}").json()["window"]
     return "".join(segment["text"] for segment in window["segments"])
+
+
+def forget_all(client):
+    """So that no conversation's lease keeps the next requests from starting together."""
+    for known in client.get("/v1/warmline/conversations", params={"limit": 100_000}).json()["conversations"]:
+        client.delete(f"/v1/warmline/conversations/{known['id']}")

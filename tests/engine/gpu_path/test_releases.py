@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def ignoring_plans(small_model, tmp_path):
     """With this flag, vLLM drops planned tokens and renders the messages that it was given."""
-    flags = "--no-enable-prompt-token-ids --num-gpu-blocks-override 65 --max-model-len 2048 --data-dir"
+    flags = "--no-enable-prompt-token-ids --kv-cache-memory-bytes 10000000 --max-model-len 2048 --data-dir"
     return [*on_gpu_path(NEWER), *COMMANDS["warmline"], small_model, *flags.split(), str(tmp_path)]
 
 

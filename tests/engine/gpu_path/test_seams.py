@@ -7,7 +7,7 @@ from secrets import token_hex
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.grammars import closed
-from support.http import PATHS, body, eventually, gauge, kept, send, steered
+from support.http import PATHS, body, eventually, forget_all, gauge, kept, send, steered
 
 from warmline.benchmarks.inputs import read_recording
 
@@ -40,13 +40,6 @@ def step(client, request):
         "name": call["function"]["name"],
         "cached": reply["usage"]["prompt_tokens_details"]["cached_tokens"],
     }
-
-
-def forget_all(client):
-    """So that no lease keeps the next requests from starting together."""
-    for known in client.get("/v1/warmline/conversations").json()["conversations"]:
-        client.delete(f"/v1/warmline/conversations/{known['id']}")
-    eventually(lambda: gauge(client, "warmline_leases") == 0)
 
 
 def on_device(client):
@@ -149,6 +142,7 @@ def preempted(client, request, room):
     forget_all(client)
     empty = send(client, "chat", request("") | {"max_tokens": 1}).prompt
     forget_all(client)
+    eventually(lambda: gauge(client, "warmline_leases") == 0)
     # A cache salt each, or they would share the head's blocks. A cold request must leave 3% of the pool.
     words = " word" * ((client.pool - room) // 2 - empty)
     requests = [request(words) | {"cache_salt": token_hex(4)} for _ in range(2)]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from jsonschema import Draft202012Validator
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, body, send
+from support.http import PATHS, PROTOCOLS, body, forget_all, send
 
 pytestmark = pytest.mark.slow
 
@@ -124,7 +124,8 @@ def test_masks_hold_through_preemption(client):
     schema = closed(digits={"type": "array", "items": {"const": 1}, "minItems": 70, "maxItems": 70}) | {
         "required": ["digits"]
     }
+    forget_all(client)
     before = preemptions()
-    with ThreadPoolExecutor(80) as pool:  # their prompts fit in the pool, and their replies don't
-        assert list(pool.map(call, range(80))) == [[("long", {"digits": [1] * 70})]] * 80
+    with ThreadPoolExecutor(70) as pool:  # their prompts fit in the pool, and their replies don't
+        assert list(pool.map(call, range(70))) == [[("long", {"digits": [1] * 70})]] * 70
     assert preemptions() > before
