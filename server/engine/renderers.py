@@ -4,6 +4,7 @@ import logging
 import re
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
@@ -50,12 +51,14 @@ class VllmRenderer(Renderer):
         stops = model.try_get_generation_config().get("eos_token_id") or []
         self.stops: list[int] = [stops] if isinstance(stops, int) else stops
         self._no_text: str | None = None  # beside a call, as most clients send it
-        if (
-            self.source
-            and type(self) is VllmRenderer
-            and not Prober(self, self.stops).calls(SAMPLE[:1], TOOLS)
-        ):
-            self._no_text = ""
+        if type(self) is not VllmRenderer or self._is_mistral:
+            return
+        if self.source:
+            self._no_text = None if Prober(self, self.stops).calls(SAMPLE[:1], TOOLS) else ""
+            return
+        with suppress(Exception):  # the checks will say what is wrong
+            if not isinstance(self.write([Message("user", ("Hello",))], (), {}), str):
+                self.codec = TokenCodec.over(self.codec)
 
     def params(self, tools: Sequence[Tool], options: Json) -> Any:
         given = {"add_generation_prompt": True, **(self._args.default_chat_template_kwargs or {}), **options}
@@ -72,8 +75,6 @@ class VllmRenderer(Renderer):
         finally:
             _IS_OURS.reset(ours)
         written: str | list[int] = prompt["prompt"] if "prompt" in prompt else prompt["prompt_token_ids"]
-        if not (isinstance(written, str) or isinstance(self.codec, TokenCodec)):
-            raise TypeError("this renderer gives tokens that can't be spelled as text")
         return written
 
     def _shaped(self, message: Message) -> Json:

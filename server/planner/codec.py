@@ -95,6 +95,15 @@ class TokenCodec(Codec):
         self._any_control = re.compile(f"({any_of(self._tokens).pattern})")
         self._spelled: dict[str, list[int]] = {}  # the plain runs of the latest rendering
 
+    @classmethod
+    def over(cls, codec: Codec) -> "TokenCodec":
+        """With the vocabulary of a codec that would make a control token of any text that spells one."""
+        texts = {token: one.text for token, one in codec.controls.items()}
+        any_control = any_of(texts.values())
+        own = cls(lambda text: codec.encode(defused(text, any_control)), codec.decode, texts, codec.eos)
+        own.controls = codec.controls
+        return own
+
     def spell(self, tokens: Sequence[int]) -> str:
         texts, spelled = [], {}
         for is_control, run in self._runs(tokens):

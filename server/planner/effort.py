@@ -9,10 +9,17 @@ from warmline.server.turn import Turn
 
 
 def with_known_effort(turn: Turn, known: Sequence[str]) -> Turn:
-    """The nearest takes its place, and of two the greater."""
+    """The nearest takes its place, and of two the greater. If the renderer takes none, it goes."""
     asked = turn.template_options.get("reasoning_effort")
-    if not known or asked in known or asked not in EFFORTS:
+    if asked in known or asked not in EFFORTS:
         return turn
+    if not known:
+        options, sampling = (
+            {key: value for key, value in fields.items() if key != "reasoning_effort"}
+            for fields in (turn.template_options, turn.sampling)
+        )
+        change = Change(ChangeKind.EFFORT_ADJUSTED, f"{asked} left out")
+        return replace(turn, template_options=options, sampling=sampling, changes=(*turn.changes, change))
     effort = min(reversed(known), key=lambda one: abs(EFFORTS.index(one) - EFFORTS.index(asked)))
     switch = {"enable_thinking": effort != "none"} if "none" in (asked, effort) else {}
     return replace(

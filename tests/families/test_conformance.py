@@ -17,6 +17,7 @@ from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.policy import Mask, resolve
 from warmline.server.masking.reader import CallReader
 from warmline.server.masking.thoughts import Thinking, ThoughtReader
+from warmline.server.planner.codec import BREAK
 from warmline.server.planner.effort import with_known_effort
 from warmline.server.planner.miss import shared_length
 from warmline.server.planner.planner import Limits, Outcome
@@ -59,14 +60,14 @@ def stock_tokens(model, body):
     from vllm.renderers.online_renderer import OnlineRenderer
 
     inner, args = model.checked.renderer.inner, model.args
-    online = OnlineRenderer(
-        inner.model_config,
-        inner,
-        request_logger=None,
-        chat_template=None,
-        chat_template_content_format="auto",
-        default_chat_template_kwargs=args.default_chat_template_kwargs,
-    )
+    given = {"chat_template": None, "chat_template_content_format": "auto"}
+    given["default_chat_template_kwargs"] = args.default_chat_template_kwargs
+    if hasattr(inner, "set_chat_template_config"):  # 0.36 keeps these in the renderer
+        from vllm.renderers.types import ChatTemplateConfig
+
+        inner.set_chat_template_config(ChatTemplateConfig(**given))
+        given = {}
+    online = OnlineRenderer(inner.model_config, inner, request_logger=None, **given)
     _, (prompt,) = asyncio.run(online.render_chat(ChatCompletionRequest(**body, tool_choice="none")))
     return prompt["prompt_token_ids"]
 
@@ -272,7 +273,7 @@ def test_a_reply_with_a_thought_is_accepted_and_read_back(model, calls):
     whole = session.render(ask, reply, *results, **options | {"add_generation_prompt": calls})
     if not (profile.think_tags and whole.startswith(prompt) and reply.reasoning in whole):
         pytest.skip("the renderer writes no thought after its own cue")
-    text = whole.removeprefix(prompt).rstrip()
+    text = whole.removeprefix(prompt).rstrip().replace(BREAK, "")
     text = re.split("|".join(map(re.escape, session.render.stops)), text)[0].removesuffix("<|end|>")
     thinking = Thinking(*profile.think_tags, begun=prompt.rstrip().endswith(profile.think_tags[0]))
     mask = Mask("auto", tuple(session.tools), 1, False)
