@@ -10,8 +10,8 @@ from warmline.benchmarks.workloads import Json
 CALL_EVENTS = ("no event", "clock", "line added", "tool added", "tool removed")
 
 _ROLE = "You are a helpful assistant."
-_GREETING = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello! How can I help?"}]
-_STATUS: Json = {
+GREETING = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello! How can I help?"}]
+STATUS: Json = {
     "type": "function",
     "function": {
         "name": "check_status",
@@ -19,17 +19,6 @@ _STATUS: Json = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
-# A line, the question that asks for its value, and the value at a step.
-_VALUES: list[tuple[str, str, Callable[[int], str]]] = [
-    (
-        "Today's date: {}",
-        "What is today's date? Write it as YYYY-MM-DD.",
-        lambda n: f"2026-04-{n % 28 + 1:02}",
-    ),
-    ("Local time: {}", "What is the local time?", lambda n: f"10:{n * 7 % 60:02}"),
-    ("Unread messages: {}", "How many unread messages are there?", lambda n: str(100 + 3 * n)),
-    ("Build number: {}", "What is the build number?", lambda n: str(5000 + 11 * n)),
-]
 
 
 @dataclass(frozen=True)
@@ -41,6 +30,7 @@ class Case:
     second: Json
     is_right: Callable[[Json], bool]  # of the reply's message
     same_conversation: bool = True
+    volatile: str = ""  # a pattern for the text that changes, if it is to be measured floating too
 
 
 def make_cases(questions: Sequence[Question]) -> Iterator[Case]:
@@ -52,20 +42,20 @@ def make_cases(questions: Sequence[Question]) -> Iterator[Case]:
         yield _call(question, CALL_EVENTS[number % 5], in_a_loop=number % 2 == 1)
         if number % 5 == 0:
             yield _finish(question)
-            yield _newest(question, number // 5)
         if number % 10 == 0:
             yield _moved(tools[:10], number // 10)
 
 
-def _request(system: str, tools: Sequence[Json], *history: Json, **more: object) -> Json:
-    return {"messages": [{"role": "system", "content": system}, *history], "tools": list(tools), **more}
+def request(system: str, tools: Sequence[Json], *history: Json, **more: object) -> Json:
+    more |= {"tools": list(tools)} if tools else {}
+    return {"messages": [{"role": "system", "content": system}, *history], **more}
 
 
-def _user(text: str) -> Json:
+def user(text: str) -> Json:
     return {"role": "user", "content": text}
 
 
-def _step(name: str, arguments: Json, result: str) -> list[Json]:
+def step(name: str, arguments: Json, result: str) -> list[Json]:
     call = {
         "id": "call00001",
         "type": "function",
@@ -92,7 +82,7 @@ def _calls_right(question: Question) -> Callable[[Json], bool]:
 
 def _call(question: Question, event: str, in_a_loop: bool) -> Case:
     before = after = f"{_ROLE}\nCurrent time: 10:14:03"
-    old = new = [_STATUS, *question.tools]
+    old = new = [STATUS, *question.tools]
     wanted = [tool for tool in old if tool["function"]["name"] == question.name]
     if event == "clock":
         after = f"{_ROLE}\nCurrent time: 10:15:41"
@@ -101,48 +91,37 @@ def _call(question: Question, event: str, in_a_loop: bool) -> Case:
     elif event == "tool added":
         old = [tool for tool in old if tool not in wanted]
     elif event == "tool removed":
-        gone = next((tool for tool in question.tools if tool not in wanted), _STATUS)
+        gone = next((tool for tool in question.tools if tool not in wanted), STATUS)
         new = [tool for tool in old if tool is not gone]
-    history = [*_GREETING, _user(question.text)]
+    history = [*GREETING, user(question.text)]
     if in_a_loop:
-        history = [_user(f"First check that the service is up. Then: {question.text}")]
-        history += _step("check_status", {}, "The service is up.")
-    second = _request(after, new, *history, max_tokens=160)
-    return Case(f"call: {event}", _request(before, old, history[0]), second, _calls_right(question))
+        history = [user(f"First check that the service is up. Then: {question.text}")]
+        history += step("check_status", {}, "The service is up.")
+    second = request(after, new, *history, max_tokens=160)
+    return Case(f"call: {event}", request(before, old, history[0]), second, _calls_right(question))
 
 
 def _finish(question: Question) -> Case:
     """A note in the middle of a loop must not make the model call again, or forget the result."""
-    history = [_user(question.text), *_step(question.name, question.example, '{"answer": 7391}')]
+    history = [user(question.text), *step(question.name, question.example, '{"answer": 7391}')]
     return Case(
         "report a result: clock",
-        _request(f"{_ROLE}\nCurrent time: 10:14:03", question.tools, history[0]),
-        _request(f"{_ROLE}\nCurrent time: 10:15:41", question.tools, *history, max_tokens=80),
+        request(f"{_ROLE}\nCurrent time: 10:14:03", question.tools, history[0]),
+        request(f"{_ROLE}\nCurrent time: 10:15:41", question.tools, *history, max_tokens=80),
         lambda message: (
             "7391" in (message["content"] or "").replace(",", "") and not message.get("tool_calls")
         ),
     )
 
 
-def _newest(question: Question, number: int) -> Case:
-    line, ask, value = _VALUES[number % len(_VALUES)]
-    old, new = (f"{_ROLE}\n{line.format(value(step))}" for step in (number, number + 1))
-    return Case(
-        "use the newest value",
-        _request(old, question.tools, _GREETING[0]),
-        _request(new, question.tools, *_GREETING, _user(ask), tool_choice="none", max_tokens=30),
-        lambda message: value(number + 1) in (message["content"] or ""),
-    )
-
-
 def _moved(tools: Sequence[Json], number: int) -> Case:
     """A new conversation in another project, with tools enough that the varying part is worth moving."""
     rules = f"{_ROLE} Answer in a sentence or two, and look things up with a tool where you don't know them."
-    first, second = (f"{rules}\n\nWorking folder: /srv/project{step}" for step in (number, 100 + number))
+    first, second = (f"{rules}\n\nWorking folder: /srv/project{at}" for at in (number, 100 + number))
     return Case(
         "use a moved value",
-        _request(first, tools, _GREETING[0]),
-        _request(second, tools, _user("What is the working folder?"), tool_choice="none", max_tokens=30),
+        request(first, tools, GREETING[0]),
+        request(second, tools, user("What is the working folder?"), tool_choice="none", max_tokens=30),
         lambda message: f"project{100 + number}" in (message["content"] or ""),
         same_conversation=False,
     )

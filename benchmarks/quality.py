@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
+from itertools import islice, pairwise
 from math import comb
 from pathlib import Path
 from secrets import token_hex
@@ -23,6 +24,7 @@ from warmline.benchmarks.arguments import add_server_options, positive, servers,
 from warmline.benchmarks.bfcl import read_questions
 from warmline.benchmarks.cases import Case, make_cases
 from warmline.benchmarks.replay import connect, served_model
+from warmline.benchmarks.revisions import REPORTED, TUNING, revision_cases
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Arm:
     name: str
     prefix: str | None = None
     model: str | None = None  # by default the server's own
+    floats: bool = False  # it declares each case's changing text volatile, and leaves out cases with none
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Result:
 def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="warmline bench quality", description=__doc__, allow_abbrev=False)
     parser.add_argument("questions", type=Path, metavar="BFCL.json", help="beside its possible_answer folder")
-    parser.add_argument("--limit", type=positive, help="questions to use (all)")
+    parser.add_argument("--limit", type=positive, help="questions to use, and changing texts (all)")
     parser.add_argument("--task", nargs="+", default=[""], help="those whose names begin so (all)")
     parser.add_argument(
         "--models",
@@ -55,6 +58,7 @@ def run(argv: Sequence[str]) -> None:
         metavar="MODEL",
         help="compare these, weakest first: names that --url serves, or models to start in turn",
     )
+    parser.add_argument("--tuning", action="store_true", help="other changing texts, to choose a wording on")
     parser.add_argument("--concurrency", type=positive, default=24)
     parser.add_argument(
         "--out", type=Path, default=Path("bench-results"), metavar="DIR", help="for the replies"
@@ -64,7 +68,11 @@ def run(argv: Sequence[str]) -> None:
     arms: dict[str, list[Result]] = {}
     try:
         questions = read_questions(args.questions)[: args.limit]
-        cases = [case for case in make_cases(questions) if case.task.startswith(tuple(args.task))]
+        made = [
+            *make_cases(questions),
+            *islice(revision_cases(TUNING if args.tuning else REPORTED), args.limit),
+        ]
+        cases = [case for case in made if case.task.startswith(tuple(args.task))]
         if not cases:
             raise ValueError(f"no task begins with {' or '.join(map(repr, args.task))}")
         args.out.mkdir(parents=True, exist_ok=True)
@@ -87,8 +95,9 @@ def _arms(
     """Each server, and what is measured on it."""
     if not args.models:
         for server, context in servers(parser, args, flags):
-            prefixes = ("off", "stable") if server == "warmline" else ()
-            yield context, [Arm(f"{server} {prefix}", prefix) for prefix in prefixes] or [Arm(server)]
+            own = [Arm(f"{server} {prefix}", prefix) for prefix in ("off", "stable")]
+            own.append(Arm(f"{server} floating", "stable", floats=True))
+            yield context, own if server == "warmline" else [Arm(server)]
     elif args.model or len(args.url or ()) > 1 or len(set(args.models)) < len(args.models):
         parser.error("--models takes distinct names, no --model, and one --url at most")
     elif args.url:
@@ -96,8 +105,8 @@ def _arms(
             yield context, [Arm(model, model=model) for model in args.models]
     else:
         for model in args.models:
-            own = argparse.Namespace(**vars(args) | {"model": model})
-            yield dict(servers(parser, own, flags))["warmline"], [Arm(model)]
+            named = argparse.Namespace(**vars(args) | {"model": model})
+            yield dict(servers(parser, named, flags))["warmline"], [Arm(model)]
 
 
 async def _ask(client: httpx.AsyncClient, cases: Sequence[Case], arm: Arm, concurrency: int) -> list[Result]:
@@ -106,17 +115,20 @@ async def _ask(client: httpx.AsyncClient, cases: Sequence[Case], arm: Arm, concu
     async def ask(case: Case) -> Result:
         keys = [token_hex(8)] * 2 if case.same_conversation else [token_hex(8), token_hex(8)]
         requests = list(zip((case.first | {"max_tokens": 1}, case.second), keys, strict=True))
+        own = {"warmline": {"prefix": prefix, "volatile": [case.volatile] if arm.floats else []}}
         async with places:
-            # With the planner off, the first request would only warm the cache, as it does for stock.
-            for body, key in requests[prefix == "off" :]:
+            # With the planner off, or an old copy that is dropped, the first request only warms the cache.
+            for body, key in requests[prefix == "off" or arm.floats :]:
                 response = await client.post(
-                    "/v1/chat/completions", json=body | fixed, headers={"x-session-id": key}
+                    "/v1/chat/completions",
+                    json=body | fixed | (own if prefix else {}),
+                    headers={"x-session-id": key},
                 )
                 if response.is_error:
                     raise RuntimeError(f"{name} answered {response.status_code}: {response.text[:300]}")
         usage, message = response.json()["usage"], response.json()["choices"][0]["message"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        prefilled = 0 if prefix == "off" else usage["prompt_tokens"] - cached
+        prefilled = 0 if prefix == "off" or arm.floats else usage["prompt_tokens"] - cached
         return Result(case.task, case.is_right(message), prefilled, message)
 
     async with client:
@@ -125,9 +137,8 @@ async def _ask(client: httpx.AsyncClient, cases: Sequence[Case], arm: Arm, concu
             "temperature": 0,
             "cache_salt": token_hex(16),
         }
-        fixed |= {"warmline": {"prefix": prefix}} if prefix else {}
         places = asyncio.Semaphore(concurrency)
-        tasks = [asyncio.create_task(ask(case)) for case in cases]
+        tasks = [asyncio.create_task(ask(case)) for case in cases if case.volatile or not arm.floats]
         return [await task for task in track(tasks, name, console=Console(stderr=True))]
 
 
@@ -137,17 +148,29 @@ def sign_test(won: int, lost: int) -> float:
 
 
 def _table(arms: dict[str, list[Result]]) -> Table:
-    """The last column sets the last arm against the one before it, case by case."""
-    grid = Table(
-        "task", "cases", *(f"{name}: right (prefilled)" for name in arms), "won / lost (p)", box=box.MARKDOWN
-    )
-    tasks = sorted({result.task for results in arms.values() for result in results})
-    for task in ["call", *tasks]:
-        rows = [[result for result in results if result.task.startswith(task)] for results in arms.values()]
-        pairs = [(old.right, new.right) for old, new in zip(rows[-2:][0], rows[-1], strict=True)]
-        won, lost = pairs.count((False, True)), pairs.count((True, False))
-        cells = [f"{sum(r.right for r in row)} ({sum(r.prefilled for r in row):,})" for row in rows]
-        cells = [cell.removesuffix(" (0)") for cell in cells]
-        label = "call: all" if task == "call" else task
-        grid.add_row(label, str(len(pairs)), *cells, f"{won} / {lost} ({sign_test(won, lost):.2f})")
+    """Each arm is set against the one before it, case by case; floating text against the planner off."""
+    arms = {name: results for name, results in arms.items() if results}
+    rivals = {new: old for old, new in pairwise(arms)}
+    rivals |= {name: name.replace("floating", "off") for name in rivals if name.endswith(" floating")}
+    columns = [f"{name}: right (prefilled){', won / lost (p)' if name in rivals else ''}" for name in arms]
+    grid = Table("task", "cases", *columns, box=box.MARKDOWN)
+    tasks = {result.task for results in arms.values() for result in results}
+    groups = {
+        task.partition(":")[0]
+        for task in tasks
+        if sum(one.startswith(task.partition(":")[0]) for one in tasks) > 1
+    }
+    for task in sorted(tasks | groups):
+        rows = {name: [one for one in results if one.task.startswith(task)] for name, results in arms.items()}
+        cells = [_cell(row, rows.get(rivals.get(name, ""))) for name, row in rows.items()]
+        grid.add_row(f"{task}: all" if task in groups else task, str(max(map(len, rows.values()))), *cells)
     return grid
+
+
+def _cell(row: list[Result], rival: list[Result] | None) -> str:
+    cell = f"{sum(one.right for one in row)} ({sum(one.prefilled for one in row):,})".removesuffix(" (0)")
+    if row and rival:
+        pairs = [(old.right, new.right) for old, new in zip(rival, row, strict=True)]
+        won, lost = pairs.count((False, True)), pairs.count((True, False))
+        cell += f", {won} / {lost} ({sign_test(won, lost):.2f})"
+    return cell if row else ""

@@ -73,6 +73,10 @@ NAMES: dict[str, dict[str, str]] = {
         "GAP": "server.masking.spelling:GAP",
         "spaced": "server.masking.spelling:spaced",
     },
+    "server.planner.notes": {
+        "Amendment": "server.planner.values:Amendment",
+        "amendment": "server.planner.values:amendment",
+    },
     "server.serving.accumulator": {"Joined": "ReplyAccumulator"},
     "server.serving.counter": {"Scale": "PromptCounter"},
     "server.serving.fork_points": {"Parent": "ForkPoint", "Parents": "ForkPoints"},

@@ -75,8 +75,8 @@ class WarmlineScheduler(Scheduler):
         limit = request.num_tokens - 1 if hints.continues or hints.breakpoints else 0
         cached = self._cache.prefix(request, limit)
         self.admission.arrive(entry, hints, cached, now)
-        if hints.breakpoints:
-            marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in hints.breakpoints]
+        if marks := [*hints.breakpoints, *((tokens, 0.0) for tokens in hints.checkpoints)]:
+            marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in marks]
             self._unmarked[request.request_id] = sorted(marks)
         if hints.grammar:
             self._masks = self._masks or Masks(
@@ -175,7 +175,7 @@ class WarmlineScheduler(Scheduler):
         pending = self._unmarked.pop(request.request_id, [])
         while pending and pending[0][0] <= _computed(request):
             tokens, ttl = pending.pop(0)
-            if (prefix := self._cache.prefix(request, tokens)).blocks:
+            if ttl and (prefix := self._cache.prefix(request, tokens)).blocks:
                 hints = self._hints[request.request_id]
                 self.admission.mark(prefix.blocks[-1], hints, prefix, ttl, self._clock())
         if pending:

@@ -35,6 +35,7 @@ class Hints:
     covers_thinking: bool = False  # else the grammar starts when vLLM sees the reasoning end
     finite: bool = False  # the logits processor enforces the grammar, not the scheduler
     is_probe: bool = False  # of the self-test: it is not counted, and the scheduler reports on it
+    checkpoints: list[int] = field(default_factory=list)  # tokens that must be reusable, but get no lease
 
     @classmethod
     def of(cls, request: Any) -> "Hints":

@@ -10,6 +10,8 @@ class ChangeKind(StrEnum):
     # The planner
     VALUE_APPENDED = auto()
     LINES_APPENDED = auto()
+    TEXT_FLOATED = auto()
+    OLD_TEXT_KEPT = auto()
     TOOL_APPENDED = auto()
     TOOL_KEPT_AND_MASKED = auto()
     ALLOWED_TOOLS_APPENDED = auto()

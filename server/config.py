@@ -1,9 +1,11 @@
 """Settings: the TOML file of `--config`, and the `warmline` field of a request."""
 
 import tomllib
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import re2
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -29,6 +31,21 @@ def _workspace_name(name: str) -> str:
         raise ValueError(refusal) from None
 
 
+@lru_cache(256)
+def compiled(pattern: str) -> Any:
+    """A pattern of `volatile`. RE2 takes time in proportion to the text, whoever wrote the pattern."""
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(f"(?m){pattern}", options)
+    except re2.error as error:
+        raise ValueError(f"{pattern[:80]!r} is not in RE2's syntax: {error.args[0].decode()}") from None
+
+
+Pattern = Annotated[
+    str, Field(min_length=1, max_length=1024), AfterValidator(lambda text: compiled(text) and text)
+]
+Patterns = Annotated[list[Pattern], Field(max_length=32)]
 WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]  # empty for none
 
 
@@ -111,6 +128,7 @@ class Options(Section):
     context: ContextSettings | None = None
     workspace: WorkspaceName | None = None
     fork_tool: bool | None = None
+    volatile: Patterns = Field(default_factory=list)
 
 
 class PlannerSettings(Section):
@@ -122,6 +140,8 @@ class PlannerSettings(Section):
     prefill_ahead: bool = True
     note_tokens: int = Field(default=4096, ge=0)
     notes: Literal["before_call", "after_result"] = "before_call"
+    volatile: Patterns = Field(default_factory=list)
+    refloat_tokens: int = Field(default=2048, ge=0)
 
 
 class SchedulerSettings(Section):

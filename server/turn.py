@@ -252,6 +252,7 @@ class Turn:
     new_id: str = field(default_factory=lambda: f"conv_{token_hex(12)}", compare=False)
     images: Mapping[str, Image] = field(default_factory=dict, compare=False)  # by URL, once they are read
     last_run: LastRun | None = None
+    volatile: tuple[str, ...] = ()  # patterns of text that floats
 
     @property
     def session(self) -> str:

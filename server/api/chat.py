@@ -168,7 +168,7 @@ def _message(message: ChatMessage, where: str) -> Message:
             raise RequestError(f"{where}.content[{index}].text: Field required", where)
     return Message(
         role="tool" if message.role == "function" else message.role,
-        parts=common.instructions(texts) if message.role == "system" else tuple(texts),
+        parts=common.instructions(texts) if message.role in ("system", "developer") else tuple(texts),
         reasoning=message.reasoning or message.reasoning_content or "",
         calls=tuple(
             Call(call.id or "", call.function.name, common.arguments(call.function.arguments))

@@ -28,7 +28,8 @@ PASSED_ON = (
     *("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "structured_outputs", "watermarking"),
 )
 
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header[^\n]*\n?")  # Claude Code's; new in every request
+# Claude Code's, new in every request. A gateway may join the instructions to its last field.
+_BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:(?: ?\w+=[^\s;]*(?:;|(?=\r?$)))*[^\S\n]*\n?")
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>\[\]]{1,256}')
 
 M = TypeVar("M", bound=BaseModel)

@@ -113,9 +113,8 @@ def to_turn(
     toolbox: Toolbox,
 ) -> Turn:
     """`earlier` are the stored items that `previous_response_id` stands for."""
-    messages = (
-        [Message("system", (request.instructions,), where="instructions")] if request.instructions else []
-    )
+    given = common.instructions([request.instructions or ""])
+    messages = [Message("system", given, where="instructions")] if given else []
     marks: list[Breakpoint] = [mark for tool in request.tools for mark in tool.marks(-1, request.cache.ttl)]
     changes = []
     summarising = next((Summarising(one.compact_threshold) for one in request.context_management), None)
@@ -200,6 +199,7 @@ def _message(item: Item, where: str, toolbox: Toolbox) -> Message | None:
     match item.type:
         case "message":
             parts, media = _content(item.content, f"{where}.content")
+            parts = common.instructions(parts) if item.role in ("system", "developer") else parts
             return Message(need("role"), parts, media=media, where=where)
         case "reasoning":
             text = _text(item.content) or _unseal(item.encrypted_content) or _text(item.summary)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from warmline.server.backends.inbox import Inbox
 from warmline.server.inspector.run import Run
 from warmline.server.masking.policy import Mask
-from warmline.server.planner.planner import Plan
+from warmline.server.planner.plan import Plan
 from warmline.server.reply import End, Event
 from warmline.server.turn import Role, Turn
 

@@ -14,7 +14,8 @@ from warmline.server.masking.thoughts import Thinking, ThoughtReader
 from warmline.server.planner import roles
 from warmline.server.planner.codec import any_of
 from warmline.server.planner.miss import shared_length
-from warmline.server.planner.planner import Limits, Outcome, Plan, Planner
+from warmline.server.planner.plan import Limits, Outcome, Plan
+from warmline.server.planner.planner import Planner
 from warmline.server.planner.probe import Prober
 from warmline.server.planner.renderer import Renderer
 from warmline.server.turn import Json, Message, PrefixMode, Tool, Turn

@@ -9,7 +9,7 @@ from warmline.server.backends.inbox import Inbox
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
 from warmline.server.masking.thoughts import Thinking, ThoughtReader
-from warmline.server.planner.planner import Limits
+from warmline.server.planner.plan import Limits
 from warmline.server.reply import Event
 from warmline.server.turn import Image, Turn
 

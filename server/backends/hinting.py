@@ -6,7 +6,7 @@ from secrets import token_hex
 
 from warmline.scheduler.hints import Hints
 from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
-from warmline.server.planner.planner import Plan
+from warmline.server.planner.plan import Plan
 from warmline.server.turn import Turn
 
 
@@ -42,4 +42,4 @@ def hints_for(
     if plan is None or turn.aside:
         return hints
     hints = replace(hints, conversation=plan.conversation, breakpoints=list(plan.breakpoints))
-    return replace(hints, lease=plan.lease, rival=plan.rival)
+    return replace(hints, lease=plan.lease, rival=plan.rival, checkpoints=list(plan.checkpoints))

@@ -30,7 +30,8 @@ from warmline.server.planner.briefing import inlined
 from warmline.server.planner.effort import with_known_effort
 from warmline.server.planner.encoding import Unplannable
 from warmline.server.planner.miss import shared_length
-from warmline.server.planner.planner import Outcome, Plan, Planner
+from warmline.server.planner.plan import Outcome, Plan
+from warmline.server.planner.planner import Planner
 from warmline.server.reply import Diagnosis, End, Event, Health, Pending, Report, Start
 from warmline.server.threads import on
 from warmline.server.turn import LastRun, Message, RequestError, Role, Turn
@@ -249,7 +250,10 @@ class LocalBackend:
         if plan is None or self.sizes is None:
             return None
         briefed = [Message("system", (text,)) for text in plan.view.briefed.sections.values()]
-        messages, tools = (*plan.view.told.system, *briefed, *plan.lineage.history), plan.view.known.values()
+        messages, tools = (
+            (*plan.lineage.head.system, *briefed, *plan.lineage.history),
+            plan.view.known.values(),
+        )
         return assess(messages, tools, len(plan.tokens), window or self.longest, self.sizes)
 
     def _record(

@@ -1,5 +1,6 @@
 """Plans recorded requests with no engine, against a cache that never evicts."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -11,11 +12,16 @@ from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.backends.profile import profile_of
-from warmline.server.changes import Change
+from warmline.server.changes import Change, ChangeKind
+from warmline.server.commands.suggestion import suggested
 from warmline.server.config import Config
 from warmline.server.masking.policy import resolve
-from warmline.server.planner.miss import Difference
-from warmline.server.planner.planner import Limits, Outcome, Planner
+from warmline.server.planner.edits import Difference, Edits
+from warmline.server.planner.miss import lost_tokens
+from warmline.server.planner.parts import may_change
+from warmline.server.planner.plan import Limits, Outcome, Plan
+from warmline.server.planner.planner import Planner
+from warmline.server.planner.revision import Revision
 from warmline.server.planner.template import Template
 from warmline.server.reply import Miss
 from warmline.server.turn import Message, PrefixMode, RequestError, Turn, digest
@@ -34,6 +40,8 @@ class Rehearsed:
     diff: Difference | None = None
     changes: tuple[Change, ...] = ()
     refused: str = ""
+    recomputed: int = 0  # those of `miss`, or those behind floating text, which are no miss
+    volatile: str = ""  # a pattern that would have spared it the miss
 
 
 class EndlessCache:
@@ -61,7 +69,13 @@ def rehearse(
     can_mask = profile_of(template).format is not None
     planner = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
     cache, exchanges = EndlessCache(block), [_read(request) for request in requests]
-    replies = _replies([Turn(()) if isinstance(item, RequestError) else item.turn for item in exchanges])
+    turns = [Turn(()) if isinstance(item, RequestError) else item.turn for item in exchanges]
+    replies = _replies(turns)
+    # A server issues an id once. One that answers several requests is the client's own, and proves nothing.
+    asked = (digest(*(message.identity for message in turn.messages)) for turn in turns)
+    uses = Counter(
+        call.id for reply in dict(zip(asked, replies, strict=True)).values() for call in reply.calls
+    )
     for request, exchange, reply in zip(requests, exchanges, replies, strict=True):
         now = now if request.t is None else start + timedelta(seconds=request.t - (requests[0].t or 0))
         try:
@@ -70,6 +84,7 @@ def rehearse(
             way = prefix or exchange.options.prefix or config.prefix
             texts = tuple(replace(one, media=()) for one in exchange.turn.messages)  # an image takes a server
             turn = replace(exchange.turn, messages=texts, prefix=way, tenant=request.tenant)
+            turn = replace(turn, volatile=tuple(exchange.options.volatile))
             plan = planner.plan(turn, resolve(turn, exchange.options.tools, config))
         except RequestError as refusal:
             yield Rehearsed(refused=str(refusal))
@@ -77,8 +92,31 @@ def rehearse(
         cached = cache.serve(turn.tenant, plan.tokens)
         miss = planner.miss(plan, cached)
         history = min(plan.previous.tokens, len(plan.tokens)) if plan.previous else 0
-        yield Rehearsed(len(plan.tokens), cached, history, miss, planner.difference(plan, miss), plan.changes)
-        planner.record(plan, Outcome(exchange.id, reply, (), False, cached))
+        lost = lost_tokens(miss) or (max(history // block * block - cached, 0) if _refloats(plan) else 0)
+        diff = planner.difference(plan, miss)
+        pattern = _suggestion(plan, miss) if miss and diff else ""
+        yield Rehearsed(len(plan.tokens), cached, history, miss, diff, plan.changes, "", lost, pattern)
+        issued = [call.proof for call in reply.calls if uses[call.id] == 1]
+        planner.record(plan, Outcome(exchange.id, reply, (), False, cached, issued))
+
+
+def _refloats(plan: Plan) -> bool:
+    earlier = plan.previous.view.notes if plan.previous else ()
+    return any(one.change.kind == ChangeKind.TEXT_FLOATED and one not in plan.view.notes for one in earlier)
+
+
+def _suggestion(plan: Plan, miss: Miss) -> str:
+    assert plan.previous
+    edits, is_head = Edits(plan.previous, plan.lineage, plan.history), miss.cause == "system_changed"
+    at = edits.blamed if miss.cause == "messages_changed" else None
+    is_state = at is not None and may_change(edits.sent[at]) and may_change(plan.lineage.history[at])
+    if (
+        not (is_head or is_state)
+        or not (texts := edits.texts(miss.cause))
+        or not (revision := Revision(*texts)).hunks
+    ):
+        return ""
+    return suggested(revision, edits.culprit(revision), is_head)
 
 
 def _read(request: Recorded) -> Exchange | RequestError:
@@ -93,14 +131,19 @@ def _read(request: Recorded) -> Exchange | RequestError:
 
 
 def _replies(turns: Sequence[Turn]) -> list[Message]:
-    """A recording has no replies, but the next request that continues a history shows what it got."""
+    """A recording has no replies, but the next request that continues a history shows what it got.
+
+    A client may have changed its own words meanwhile. Then the same replies and results are enough.
+    """
     following: dict[bytes, Message] = {}
     replies = []
     for turn in reversed(turns):
-        link = b""
-        for message in turn.messages:
+        exact, loose = b"", digest(turn.conversation)
+        for message in turn.history:
             if message.role == "assistant":
-                following[link] = message
-            link = link if message.instructs else digest(link, message.identity)
-        replies.append(following.get(link, Message("assistant")))
+                following[exact] = following[loose] = message
+            if not message.instructs:
+                exact = digest(exact, message.identity)
+                loose = digest(loose, message.role if may_change(message) else message.identity)
+        replies.append(following.get(exact) or following.get(loose, Message("assistant")))
     return replies[::-1]

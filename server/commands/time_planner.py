@@ -16,7 +16,8 @@ from warmline.server.api.chat import Chat
 from warmline.server.config import Config
 from warmline.server.engine.launch import CPU_MODEL, renderer_of
 from warmline.server.masking.policy import resolve
-from warmline.server.planner.planner import Limits, Outcome, Planner
+from warmline.server.planner.plan import Limits, Outcome
+from warmline.server.planner.planner import Planner
 from warmline.server.turn import Message
 
 _STEP, _TIMED = 1000, 9

@@ -25,7 +25,7 @@ from warmline.server.engine.images import Images
 from warmline.server.engine.proxy import EngineProxy, tell_schedulers
 from warmline.server.engine.ranks import Ranks
 from warmline.server.masking.policy import Mask
-from warmline.server.planner.planner import Limits
+from warmline.server.planner.plan import Limits
 from warmline.server.planner.template import chat_message
 from warmline.server.reply import Event
 from warmline.server.shapes import without

@@ -16,7 +16,8 @@ from warmline.server.engine.images import Images
 from warmline.server.engine.parsers import holds_names
 from warmline.server.engine.renderers import VllmRenderer
 from warmline.server.masking.policy import NO_CALLS
-from warmline.server.planner.planner import Limits, Planner
+from warmline.server.planner.plan import Limits
+from warmline.server.planner.planner import Planner
 from warmline.server.planner.template import chat_message
 from warmline.server.turn import Message, Turn
 

@@ -27,7 +27,7 @@ from warmline.server.engine.selftest import SelfTest
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.metrics import SchedulerCollector
-from warmline.server.planner.planner import Limits
+from warmline.server.planner.plan import Limits
 from warmline.server.serving.service import Service
 
 _VERDICTS = {"yes": "on", "no": "off", "wrong": "turned off, since it would be served wrong"}

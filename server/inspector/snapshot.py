@@ -11,7 +11,7 @@ from warmline.server.changes import Change, ChangeKind
 from warmline.server.context.definitions import NAMES
 from warmline.server.planner.codec import BREAK
 from warmline.server.planner.miss import Difference
-from warmline.server.planner.planner import Plan
+from warmline.server.planner.plan import Plan
 from warmline.server.turn import Json
 
 Decode = Callable[[Sequence[int]], str]

@@ -3,8 +3,9 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, compress, pairwise
 
 from warmline.server.planner.probe import Traits
 from warmline.server.turn import Message, Tool
@@ -22,6 +23,18 @@ class Layout:
     system: tuple[Message, ...]
     tools: tuple[Tool, ...]
     moved: str = ""  # what the first system message lost
+    spans: tuple[range, ...] = ()  # where that stood in it
+
+    @classmethod
+    def without(
+        cls, system: tuple[Message, ...], tools: tuple[Tool, ...], spans: Sequence[range]
+    ) -> "Layout":
+        if not spans:
+            return cls(system, tools)
+        cuts = [0, *(end for span in spans for end in (span.start, span.stop)), None]
+        texts = [system[0].text[start:stop] for start, stop in pairwise(cuts)]
+        first = replace(system[0], parts=("".join(texts[::2]).rstrip(),))
+        return cls((first, *system[1:]), tools, "".join(texts[1::2]).strip(), tuple(spans))
 
 
 @dataclass(eq=False)
@@ -66,9 +79,8 @@ class Layouts:
             kept = [block for block, moves in zip(blocks, varies, strict=True) if not moves]
             gained = "".join(kept[varies.index(True) :])
             if self._worth(gained + (definitions if self._traits.tools == "after the system text" else "")):
-                moved = "".join(block for block, moves in zip(blocks, varies, strict=True) if moves)
-                first = replace(system[0], parts=("".join(kept).rstrip(),))
-                layout = Layout((first, *system[1:]), layout.tools, moved.strip())
+                spans = (range(*ends) for ends in pairwise(accumulate(map(len, blocks), initial=0)))
+                layout = Layout.without(system, layout.tools, [*compress(spans, varies)])
         return layout
 
     def _worth(self, text: str) -> bool:

@@ -2,15 +2,18 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice, pairwise
 from weakref import WeakValueDictionary
 
 from warmline.server.planner.encoding import Piece
 from warmline.server.planner.memory import Chain, Charge, Meter
 from warmline.server.planner.view import Head, View
 from warmline.server.turn import Image, Message, Tool, Turn, digest
+
+_OPENING = 200  # characters of a first or last line, by which a text is told from most others
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,13 @@ class Entry:
     link: bytes = b""  # the hash of its history
     session: str = ""  # `client_id`, if that is proof
     ids: frozenset[str] = frozenset()  # that we issued in its reply
+    # `history` and `view` hold what was rendered. These hold what the client sent, where that differs.
+    sent: Mapping[int, Message] = field(default_factory=dict)
+    head: Head | None = None
+
+    @property
+    def sent_head(self) -> Head:
+        return self.head or self.view.told
 
     def issued(self, message: Message) -> bool:
         """Whether the message holds a call of this entry's reply."""
@@ -72,6 +82,12 @@ class Lineage:
     @property
     def is_new(self) -> bool:
         return not any(message.role == "assistant" for message in self.history)
+
+    @cached_property
+    def last_reply(self) -> int:
+        """The index at which it begins, or 0."""
+        roles = [message.role == "assistant" for message in self.history]
+        return max((at for at in range(1, len(roles)) if roles[at] and not roles[at - 1]), default=0)
 
     def following(self, entry: Entry) -> Message | None:
         """The message that stands where the entry's reply would."""
@@ -121,11 +137,13 @@ class Ledger:
             *_trace_keys(lineage.links[0], [*lineage.history[-2:], entry.reply]),
             (turn.tenant, "reply", entry.id),
             (lineage.links[-1], entry.id),
+            *((lineage.links[0], "issued", one) for one in entry.ids),
+            *_near_keys(lineage, entry.length, entry.reply),
         ]
         if turn.conversation:
             keys += _conversation_keys(lineage)
         self._entries[entry], self._by_history[entry.history] = keys, entry
-        others = (key for key in keys if self._index.get(key, entry).conversation != entry.conversation)
+        others = (key for key in keys if not _is_one_line(self._index.get(key, entry), entry))
         self._shared.update(others)
         self._index.update(dict.fromkeys(keys, entry))
         while self.meter.used > self._limit and self._entries:
@@ -165,26 +183,43 @@ class Ledger:
         for name in filter(None, [*lineage.turn.cited[-1:], lineage.turn.conversation]):
             if not any(map(lineage.proves, found)):
                 found[:0] = islice(self._found([(link, name) for link in lineage.links[length:0:-1]]), 1)
+        # What looks like a stranger's retry may just as well follow a turn of its own.
+        if (
+            length == len(lineage.history)
+            and (at := lineage.last_reply)
+            and not any(map(lineage.proves, found))
+        ):
+            found += self._found(_ancestor_keys(lineage, at, lineage.history[at]))
         return list(dict.fromkeys(found))
 
-    def is_same_conversation(self, lineage: Lineage, entry: Entry) -> bool:
-        """For a request with no name. A name leads a fork to its prompt, so a stranger must not get it.
-
-        With no proof, the request has to go on from words that only that one conversation has had.
-        """
+    def is_only(self, lineage: Lineage, entry: Entry) -> bool:
+        """Whether the request proves its descent, or goes on from words that no other line has had."""
         if lineage.proves(entry):
             return True
-        if entry.client_id or lineage.repeats(entry) or lineage.is_new:
+        if lineage.repeats(entry) or lineage.is_new:
             return False
         keys = _trace_keys(lineage.links[0], lineage.history)
-        if entry.length < len(lineage.history):
-            keys += _ancestor_keys(lineage, entry.length, lineage.following(entry))
+        if (reply := lineage.following(entry)) is not None:
+            keys += _ancestor_keys(lineage, entry.length, reply)
+            keys += _near_keys(lineage, entry.length, reply) if reply.meaning == entry.reply.meaning else []
         return any(self._index.get(key) is entry and key not in self._shared for key in keys)
 
     def last_seen(self, lineage: Lineage, after: int) -> Entry | None:
         """The conversation's latest turn, when the history past `after` messages no longer leads to it."""
         keys = _trace_keys(lineage.links[0], lineage.history[after:])
         return next(self._found([*keys, *_conversation_keys(lineage)]), None)
+
+    def traced(self, lineage: Lineage, after: int) -> list[Entry]:
+        """That turn, the latest under the request's name, and the one that issued its newest id."""
+        calls = (call.proof for message in lineage.history[after:] for call in message.calls)
+        ids = [(lineage.links[0], "issued", one) for one in [*calls, *lineage.turn.cited][::-1]]
+        found = (next(self._found(keys), None) for keys in (_conversation_keys(lineage), ids))
+        return list(filter(None, [self.last_seen(lineage, after), *found]))
+
+    def near(self, lineage: Lineage) -> list[Entry]:
+        """Turns that its last reply may have answered, although their last question has changed since."""
+        at = lineage.last_reply
+        return list(self._found(_near_keys(lineage, at, lineage.history[at]))) if at else []
 
     def by_reply(self, tenant: str, reply_id: str) -> Entry | None:
         return self._index.get((tenant, "reply", reply_id))
@@ -193,17 +228,25 @@ class Ledger:
         return (self._index[key] for key in keys if key in self._index)
 
 
+def _is_one_line(old: Entry, new: Entry) -> bool:
+    """A `prompt_cache_key` is shared, so under one the same history with other instructions is another's."""
+    is_twin = not new.session and old.link == new.link and old.sent_head.text != new.sent_head.text
+    return old.conversation == new.conversation and not is_twin
+
+
 def _ancestor_keys(lineage: Lineage, length: int, reply: Message | None) -> list[Hashable]:
     """Many conversations can begin alike, so each way to tell them apart has a key."""
     link, conversation = lineage.links[length], lineage.turn.conversation
     system = digest(lineage.head.text)
     head = digest(system, *sorted(lineage.head.toolset))
+    opening = hash(lineage.head.text[:_OPENING].partition("\n")[0])
     keys: list[Hashable | None] = [
         reply and reply.calls and (link, reply.identity),
         conversation and (link, conversation, system),
         conversation and (link, conversation),
         reply and (link, head, reply.meaning),
         (link, head),
+        reply and (link, opening, len(lineage.head.tools), reply.meaning),
         reply and (link, reply.meaning),
         (link, system),
         link,
@@ -212,13 +255,19 @@ def _ancestor_keys(lineage: Lineage, length: int, reply: Message | None) -> list
 
 
 def _trace_keys(scope: bytes, messages: Sequence[Message]) -> list[Hashable]:
-    """Newest first: calls that we issued, and pairs of neighbouring messages."""
-    keys: list[Hashable] = []
-    for index in range(len(messages) - 1, -1, -1):
-        message = messages[index]
-        keys += [(scope, "call", call.id) for call in message.calls[:1]]
-        keys += [(scope, messages[index - 1].identity, message.identity)] if index else []
-    return keys
+    """Pairs of neighbouring messages, the newest first."""
+    return [(scope, newer.identity, older.identity) for newer, older in pairwise(reversed(messages))]
+
+
+def _near_keys(lineage: Lineage, length: int, reply: Message) -> list[Hashable]:
+    """Clients put their state at one end of a question, so the other end stays."""
+    asked = next((one.text for one in reversed(lineage.history[:length]) if one.role == "user"), "").strip()
+    ends = asked[:_OPENING].partition("\n")[0], asked[-_OPENING:].rpartition("\n")[2]
+    scope = lineage.links[0], length
+    return [
+        *((scope, hash(end), said) for said in (reply.meaning, None) for end in ends),
+        (scope, reply.meaning),
+    ]
 
 
 def _conversation_keys(lineage: Lineage) -> list[Hashable]:

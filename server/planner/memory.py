@@ -1,6 +1,6 @@
 """Structures that share what is common, and know how much memory is alive."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -54,6 +54,16 @@ def rechain(
     chain: Chain[T] | None, items: list[T], meter: Meter, size: Callable[[T], int] = lambda _: 0
 ) -> Chain[T]:
     """A chain of `items` that shares the longest beginning that it can with `chain`."""
+    chain, length = beginning(chain, items)
+    # The last item gets a link of its own: in a prompt it is the cue, which the next turn replaces.
+    added = items[length:]
+    for part in filter(None, (added[:-1], added[-1:])):
+        chain = extend(chain, part, meter, sum(map(size, part)))
+    return chain or extend(None, (), meter)
+
+
+def beginning(chain: Chain[T] | None, items: Sequence[T]) -> tuple[Chain[T] | None, int]:
+    """The links with which `items` begin, and how many items they hold."""
     links = []
     while chain:
         links.append(chain)
@@ -63,8 +73,4 @@ def rechain(
         if tuple(items[length : length + len(link.items)]) != link.items:
             break
         chain, length = link, length + len(link.items)
-    # The last item gets a link of its own: in a prompt it is the cue, which the next turn replaces.
-    added = items[length:]
-    for part in filter(None, (added[:-1], added[-1:])):
-        chain = extend(chain, part, meter, sum(map(size, part)))
-    return chain or extend(None, (), meter)
+    return chain, length

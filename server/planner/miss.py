@@ -3,11 +3,12 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import zip_longest
 
 import numpy as np
 
 from warmline.server.changes import ChangeKind
+from warmline.server.planner.edits import Difference, Edits, between_prompts
 from warmline.server.planner.encoding import flatten, images_in
 from warmline.server.planner.ledger import Entry, Lineage
 from warmline.server.planner.memory import unchain
@@ -18,15 +19,15 @@ from warmline.server.turn import Image, Message
 ADVICE: dict[str, str] = {
     "cold": "A first turn has to be computed. Begin all conversations with the same instructions and tools.",
     "evicted": "The cache is too small for this traffic. Enlarge it, offload it, or set a breakpoint.",
-    "system_changed": "Keep the instructions fixed, and send what changes as a later message.",
+    "system_changed": "Keep the instructions fixed, and declare what changes in them as volatile.",
     "tools_changed": "Send the same tools in the same order at every turn, and narrow them with tool_choice.",
     "messages_changed": "Only append to the history. If it must be trimmed, trim rarely and deeply.",
     "template": "The chat template rewrites an earlier turn. Most often it drops reasoning.",
     "reduced": "The server cut the history to fit its window. A larger window is cut less often.",
 }
 
-_QUOTED = 32  # tokens on each side of a difference
-_SHOWN = 200  # characters of them
+FAR = 2048  # tokens behind floating text; to compute fewer again is its price, and no miss
+
 _REDUCTIONS = (ChangeKind.RESULT_OFFLOADED, ChangeKind.ARGUMENTS_OFFLOADED, ChangeKind.REASONING_CLEARED)
 _CUE_TOKENS = 32  # more than any template puts between a history and its reply
 
@@ -34,16 +35,6 @@ _CUE_TOKENS = 32  # more than any template puts between a history and its reply
 def lost_tokens(miss: Miss | None) -> int:
     """Those that had been computed before."""
     return miss.tokens if miss and miss.cause != "cold" else 0
-
-
-@dataclass(frozen=True)
-class Difference:
-    """The text around a change, and the token at which the two prompts part."""
-
-    token: int
-    before: str
-    was: str
-    now: str
 
 
 @dataclass(frozen=True)
@@ -83,24 +74,13 @@ def difference(
     tokens: "array[int]",
     cause: Cause,
     decode: Callable[[Sequence[int]], str],
+    shown: Sequence[Message] = (),
 ) -> Difference:
+    """Between the client's two requests, if the cause lies there, and else between the two prompts."""
     before = flatten(unchain(earlier.pieces)) + earlier.generated[:-1]
     place = shared_length(before, tokens)
-    old, new = _first_changed(earlier, lineage) if cause == "messages_changed" else (None, None)
-    if old and new and old.role == new.role and old.text.strip() != new.text.strip():
-        # An edit also brings the head or a note up to date, so the prompts may part long before it.
-        was, now = old.text, new.text
-    else:
-        # Decoded with their context, since the place may be inside a character.
-        was, now = (decode(own[max(place - _QUOTED, 0) : place + _QUOTED]) for own in (before, tokens))
-    same = len(commonprefix([was, now]))  # noqa: RUF071 (these are texts, not paths)
-    return Difference(place, was[:same][-_SHOWN:], was[same:][:_SHOWN], now[same:][:_SHOWN])
-
-
-def _first_changed(earlier: Entry, lineage: Lineage) -> tuple[Message, Message] | tuple[None, None]:
-    pairs = zip([*unchain(earlier.history), earlier.reply], lineage.history, strict=False)
-    return next(
-        ((old, new) for old, new in pairs if (old.meaning, old.urls) != (new.meaning, new.urls)), (None, None)
+    return Edits(earlier, lineage, shown).difference(cause, place) or between_prompts(
+        before, tokens, place, decode
     )
 
 
@@ -110,8 +90,9 @@ def compare(
     view: View,
     tokens: "array[int]",
     images: Sequence[tuple[int, Image]] = (),
+    shown: Sequence[Message] = (),
 ) -> Comparison:
-    """`images` are those among the tokens. Two images of one size have the same tokens."""
+    """`shown` and `images` are the history and the images in the tokens. Two of one size have the same."""
     pieces = unchain(earlier.pieces)
     prompt = flatten(pieces)
     # The engine never computes a reply's last token, and always computes a prompt's last.
@@ -126,25 +107,41 @@ def compare(
 
     if shared == reusable:
         return because("template", "")
-    head, told = lineage.head, earlier.view.told
-    if view.shown is not earlier.view.shown or view.born != earlier.view.born:
-        if head.text != told.text:
-            return because("system_changed", head.where)
-        if head.tools != told.tools or repr(head.tools) != repr(told.tools):
-            return because("tools_changed", _first_tool(lineage, earlier))
-    old, new = _first_changed(earlier, lineage)
-    if old and new:
+    edits, head = Edits(earlier, lineage, shown), lineage.head
+    is_relaid = view.shown is not earlier.view.shown or view.born != earlier.view.born
+    told = (
+        earlier.view_before if len(lineage.history) <= earlier.length and not view.floating else earlier.view
+    )
+    lost = next((old for old, new in zip_longest(told.notes, view.notes) if old and old != new), None)
+    if lost and edits.message is not None and lost.position > edits.message:
+        lost = None  # it went with the edit
+    if is_relaid or (lost and lost.change.kind != ChangeKind.TEXT_FLOATED):
+        # A note would have done for this change to the head, had the history not been edited.
+        is_noted = lineage.turn.prefix == "stable" and lineage.proves(earlier) and edits.message is not None
         if (
-            new.change in _REDUCTIONS and new.change != old.change
-        ) or new.change == ChangeKind.HISTORY_SUMMARISED:
-            return because("reduced", new.where)
-        return because("messages_changed", f"{new.where}{_field(old, new)}")
+            view.told.text != earlier.view.told.text
+            and edits.head.hunks
+            and not (is_noted and not edits.head.withdrawing)
+        ):
+            return because("system_changed", head.where)
+        if repr(head.tools) != repr(earlier.sent_head.tools) and not is_noted:
+            return because("tools_changed", "tools" if edits.tool is None else f"tools[{edits.tool}]")
+    if edits.message is not None:
+        return because(*_of_message(edits.sent[edits.message], lineage.history[edits.message]))
     if shared in swapped:  # behind the same URL
         return because("messages_changed", "images")
-    has_lost_notes = view.notes[: len(earlier.view_before.notes)] != earlier.view_before.notes
-    if view.shown is not earlier.view.shown or has_lost_notes:
-        same_tools = head.toolset == view.shown.toolset
-        return because("system_changed" if same_tools else "tools_changed", head.where)
+    if lost and lost.change.kind == ChangeKind.TEXT_FLOATED and not is_relaid:
+        is_price = lost not in earlier.view_before.notes or reusable - shared < FAR
+        cause: Cause = (
+            "system_changed" if lost.change.where == head.where and head.system else "messages_changed"
+        )
+        return because(cause, lost.change.where, shared if is_price else reusable)
+    if lost and not is_relaid and edits.messages and not edits.head.hunks:
+        return because(*_of_message(edits.sent[edits.messages[0]], lineage.history[edits.messages[0]]))
+    if is_relaid or lost:
+        return because(
+            "system_changed" if head.toolset == view.shown.toolset else "tools_changed", head.where
+        )
     # A retry or a step back no longer wants the rest, and a note before the reply has moved it.
     noted = any(note.position == earlier.length for note in view.notes[len(earlier.view.notes) :])
     if len(lineage.history) <= earlier.length or (noted and shared >= len(prompt) - _CUE_TOKENS):
@@ -152,9 +149,11 @@ def compare(
     return because("template", lineage.history[earlier.length].where)
 
 
-def _first_tool(lineage: Lineage, earlier: Entry) -> str:
-    pairs = enumerate(zip(earlier.view.told.tools, lineage.head.tools, strict=False))
-    return next((f"tools[{index}]" for index, (old, new) in pairs if repr(old) != repr(new)), "tools")
+def _of_message(old: Message, new: Message) -> tuple[Cause, str]:
+    is_reduced = new.change in _REDUCTIONS and new.change != old.change
+    if is_reduced or new.change == ChangeKind.HISTORY_SUMMARISED:
+        return "reduced", new.where
+    return "messages_changed", f"{new.where}{_field(old, new)}"
 
 
 def _field(old: Message, new: Message) -> str:

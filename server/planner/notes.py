@@ -1,87 +1,75 @@
-"""What changed in a head, and the words in which the model is told."""
+"""The words in which the model is told of a change."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
-from warmline.server.planner.values import skeleton, timeless, values
+from warmline.server.planner.blocks import is_named
+from warmline.server.planner.diff import Unit, spelled
+from warmline.server.planner.revision import Revision
 from warmline.server.turn import Tool
 
-_CONTEXT = 80  # characters quoted on each side of a value in a long line
+_CONTEXT = 80  # characters that are quoted to say where something is
 _DEFINITIONS = "You also have access to these tools. A definition here replaces an earlier one:"
-_MAX_COMPARED = 200_000  # characters of changed lines; more than this is a rewrite
+_USERS = "the user's earlier message"
 
 
-@dataclass(frozen=True)
-class Amendment:
-    """A change to the instructions that withdraws nothing."""
-
-    replaced: tuple[str, ...]  # what to say of each line with a new value
-    added: tuple[tuple[str, str], ...]  # the line that it follows, and the new text
-    temporal: bool  # only dates and times were replaced
+def replacements(revision: Revision) -> Iterator[str]:
+    """What to say of the text that was replaced."""
+    return (_replacement(revision, part, label) for part, label in _replaced(revision))
 
 
-def amendment(old: str, new: str) -> Amendment | None:
-    """None unless every old line is still there, in order, with at most its values changed."""
-    before, after = ([line for line in text.splitlines() if line.strip()] for text in (old, new))
-    gone, come = Counter(before) - Counter(after), Counter(after) - Counter(before)
-    if sum(map(len, gone)) + (sum(map(len, come)) if gone else 0) > _MAX_COMPARED:
-        return None
-    shapes = {line: skeleton(line) for line in (*gone, *come)} if gone else {}
-    replaced: list[str] = []
-    added: list[tuple[str, list[str]]] = []
-    temporal, matched, above, adding = True, 0, "", False
-    for line in after:
-        expected = before[matched] if matched < len(before) else ""
-        revalued = expected in gone and line in come and shapes[line] == shapes[expected]
-        if line != expected and not revalued:
-            if not adding:
-                added.append((above, []))
-            added[-1][1].append(line)
-            adding = True
+def _replaced(revision: Revision) -> Iterator[tuple[range, str]]:
+    """Each part to show, and its block's label. Lines that changed places are shown with their block."""
+    for block in revision.blocks(revision.replacing):
+        hunks = [hunk for hunk in revision.replacing if hunk.start in block]
+        is_shuffled = any(len(revision.own(hunk, "old")) < len(revision.side(hunk, "old")) for hunk in hunks)
+        if is_shuffled or not all(revision.side(hunk, "new") for hunk in hunks):
+            # Neighbours say where it is, if it doesn't itself.
+            margin = not (revision.keeps_its_name(block) and revision.side(block, "new"))
+            yield range(max(block.start - margin, 0), block.stop + margin), ""
             continue
-        if line != expected:
-            is_time = timeless(expected) == timeless(line)
-            # A bare value says nothing without the line above it.
-            label = f"{above}\n" if above and _is_bare(shapes[line]) else ""
-            replaced.append(label + _replacement(expected, line, is_time))
-            temporal &= is_time
-        matched, above, adding = matched + 1, line.strip()[-_CONTEXT:], False
-    if matched < len(before):
-        return None
-    return Amendment(tuple(replaced), tuple((anchor, "\n".join(run)) for anchor, run in added), temporal)
+        first = revision.units[block.start]
+        label = f"{first.text.strip()}\n" if first.side == "both" and is_named(first) else ""
+        yield from ((hunk, label) for hunk in hunks)
 
 
-def _is_bare(shape: str) -> bool:
-    return not any(character.isalpha() for character in shape)
+def _replacement(revision: Revision, part: range, label: str) -> str:
+    old, new = (spelled(revision.side(part, side)) for side in ("old", "new"))
+    if len(old) > 2 * _CONTEXT:
+        old = f"{old[:_CONTEXT]} ... {old[-_CONTEXT:]}"
+    return f'{label}"{old}" has changed to "{new}".'
 
 
-def _replacement(old: str, new: str, is_time: bool) -> str:
-    """A later time speaks for itself. Any other value has to withdraw the old one."""
-    if len(new) <= 4 * _CONTEXT:
-        return new.strip() if is_time else f'"{old.strip()}" has changed to "{new.strip()}".'
-    windows: list[list[int]] = []
-    for before, after in zip(values(old), values(new), strict=False):
-        if before[0] != after[0]:
-            if not windows or after.start() - _CONTEXT > windows[-1][1]:
-                windows.append([max(after.start() - _CONTEXT, 0), 0])
-            windows[-1][1] = after.end() + _CONTEXT
-    return "\n".join(f"Your instructions now read: ... {new[start:end]} ..." for start, end in windows)
+def additions(revision: Revision) -> Iterator[tuple[str, str]]:
+    """Each new text that `replacements` doesn't show, with that which it follows."""
+    said = [part for part, _ in _replaced(revision)]
+    for hunk in revision.hunks:
+        text = spelled(revision.side(hunk, "new"))
+        if hunk not in revision.replacing and not any(
+            hunk.start in part and hunk[-1] in part for part in said
+        ):
+            above: Sequence[Unit] = revision.units[max(hunk.start - 1, 0) : hunk.start]
+            yield spelled(above)[-_CONTEXT:], text
 
 
-def values_note(lines: Iterable[str]) -> str:
-    """Small models overlook a bare line in mid-history."""
-    return "\n".join(["Use this up-to-date information when you answer:", *lines])
+def reminder(text: str) -> str:
+    """Instructions inside a user's message."""
+    return f"<system-reminder>\n{text}\n</system-reminder>"
+
+
+def values_note(lines: Iterable[str], is_users: bool = False) -> str:
+    """Small models overlook a bare line in mid-history. A user's text must not pass for an instruction."""
+    source = f" from {_USERS}" if is_users else ""
+    return "\n".join([f"Use this up-to-date information{source} when you answer:", *lines])
 
 
 def moved_note(text: str) -> str:
     return f"Use this information when you answer:\n{text}"
 
 
-def additions_note(added: Iterable[tuple[str, str]]) -> str:
+def additions_note(added: Iterable[tuple[str, str]], is_users: bool = False) -> str:
     return "\n\n".join(
-        "Added to your instructions"
+        f"Added to {_USERS if is_users else 'your instructions'}"
         + (f", after {json.dumps(anchor, ensure_ascii=False)}" if anchor else "")
         + f":\n{text}"
         for anchor, text in added

@@ -3,96 +3,31 @@
 import secrets
 import sys
 from array import array
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from datetime import datetime
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.policy import Mask
-from warmline.server.planner import briefing, notes, roles, values
+from warmline.server.planner import briefing, roles
+from warmline.server.planner.agents import Agents
+from warmline.server.planner.edits import Difference, Edits
 from warmline.server.planner.encoding import Encoder, Unplannable, flatten, images_in
-from warmline.server.planner.layout import Layout, Layouts
+from warmline.server.planner.kin import Kin
+from warmline.server.planner.layout import Layouts
 from warmline.server.planner.ledger import Entry, Ledger, Lineage
-from warmline.server.planner.memory import Charge, extend, rechain
-from warmline.server.planner.miss import Comparison, Difference, compare, difference
+from warmline.server.planner.match import Match
+from warmline.server.planner.memory import Charge, beginning, extend, rechain
+from warmline.server.planner.miss import Comparison, compare, difference
+from warmline.server.planner.plan import Limits, Outcome, Plan
 from warmline.server.planner.probe import Traits, probe
 from warmline.server.planner.prompt import Prompt, Prompter
 from warmline.server.planner.renderer import Renderer
-from warmline.server.planner.view import Annotator, Note, View
+from warmline.server.planner.resumption import Draft
+from warmline.server.planner.strategy import Resources, Strategy
 from warmline.server.reply import Miss
-from warmline.server.turn import Image, Message, TooLong, Turn
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The engine's sizes, in tokens."""
-
-    context: int
-    block: int
-    cache: int | None = None  # None if unknown, as with an offload tier
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The prompt for a turn, and how it was arrived at."""
-
-    tokens: "array[int]"
-    conversation: str
-    changes: tuple[Change, ...]
-    breakpoints: tuple[tuple[int, float], ...]  # tokens, and seconds to keep them
-    lease: str
-    lineage: Lineage
-    prompt: Prompt
-    view: View
-    view_before: View
-    settled: int
-    parent: Entry | None  # the turn whose history this one begins with
-    previous: Entry | None  # the conversation's last turn; not the parent if history was rewritten
-    cold: bool  # laid out afresh, since the cache had lost it anyway
-    cut: bool = False  # by the server, so no later turn will continue `previous`
-
-    @property
-    def continues(self) -> Entry | None:
-        """The turn whose blocks this one takes over."""
-        return self.parent if self.parent and self.parent.conversation == self.conversation else None
-
-    @property
-    def images(self) -> list[tuple[int, str, Image]]:
-        """Each one's offset among the tokens, and its URL."""
-        urls = [url for message in self.lineage.history for url in message.urls]
-        return [
-            (at, url, image) for (at, image), url in zip(images_in(self.prompt.pieces), urls, strict=True)
-        ]
-
-    def in_place_of(self, uncut: "Plan") -> "Plan":
-        """A history that the server has just cut goes on from the same turn as the uncut one."""
-        previous = uncut.previous or self.previous
-        return replace(self, previous=previous, conversation=uncut.conversation, cut=True)
-
-    @property
-    def loses_history(self) -> bool:
-        """The conversation has been served before, and yet none of its history can be in the cache."""
-        return self.cold or (self.previous is not None and self.view.shown is not self.previous.view.shown)
-
-    @property
-    def rival(self) -> str:
-        """The lease of a line that this one may be replacing. A side request has other instructions."""
-        if self.previous is None or self.previous is self.parent:
-            return ""
-        return self.previous.lease if self.previous.view.told.text == self.lineage.head.text else ""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What the engine made of a plan."""
-
-    reply_id: str
-    reply: Message
-    generated: Sequence[int]
-    finished: bool
-    cached: int
-    issued: Collection[str] | None = None  # the calls' ids that prove descent; None for all
+from warmline.server.turn import Message, TooLong, Turn
 
 
 class Planner:
@@ -115,10 +50,12 @@ class Planner:
         self.encoder = Encoder(template.codec, self.traits, self.ledger.meter)
         self._renderer = template
         self._prompter = Prompter(template, self.traits, self.encoder, limits.context - 1, think_end)
-        self._layouts = Layouts(self.traits, self._count)
-        self._limits, self._settings, self._can_mask, self._clock = limits, settings, can_mask, clock
+        layouts = Layouts(self.traits, self._count)
+        self._resources = Resources(
+            self.traits, settings, can_mask, self.ledger, layouts, Agents(), self._count, self._is_cold
+        )
+        self._limits, self._clock = limits, clock
         self._written = 0
-        values.warm_up()
 
     def plan(self, turn: Turn, mask: Mask, *, counting: bool = False) -> Plan:
         """When only `counting` tokens, nothing is learned and any length is accepted."""
@@ -133,13 +70,12 @@ class Planner:
         tools = tuple(tool for tool in turn.tools if shown and not tool.deferred)
         lineage = Lineage.of(turn, self.ledger.head(turn.tenant, system, tools), history)
 
-        parents = self.ledger.parents(lineage)
-        for parent in parents if turn.prefix != "off" else ():
-            if not self._is_cold(parent) and (plan := self._continued(lineage, mask, parent)):
+        strategy = Strategy(self._resources, lineage, mask, self._clock(), not (counting or turn.aside))
+        for draft, match in strategy.drafts():
+            plan = self._plan(lineage, draft, strategy.kin, match)
+            if len(plan.tokens) < self._limits.context:
                 return plan
-        learn = not (counting or turn.aside)
-        plan = self._afresh(lineage, mask, parents[0] if parents else None, learn)
-        if len(plan.tokens) >= self._limits.context and not counting:
+        if not counting:
             raise TooLong(len(plan.tokens), self._limits.context - 1)
         return plan
 
@@ -151,89 +87,28 @@ class Planner:
             messages, turn.tools, options | {"continue_final_message": turn.prefill}, self._clock()
         )
 
-    def _continued(self, lineage: Lineage, mask: Mask, parent: Entry) -> Plan | None:
-        """The parent's prompt and an appended remainder, if the promises allow that."""
-        retry = parent.length == len(lineage.history)
-        before, settled = (parent.view_before, parent.settled) if retry else (parent.view, parent.length)
-        annotator = self._annotator(lineage, settled)
-        view = annotator.instructions(before, lineage.head)
-        view = view and annotator.tools(view, lineage.head, self._can_mask)
-        if view is None or (lineage.is_new and view.briefed != lineage.turn.briefing):
-            return None
-        view = annotator.dates(replace(view, told=lineage.head), self._dates())
-        if not lineage.turn.aside or view.briefed != lineage.turn.briefing:
-            view = briefing.updated(annotator, view, lineage.turn.briefing, lineage.history)
-        if view.private and not lineage.proves(parent):
-            return None
-        if lineage.turn.prefix == "exact" and (view.notes or view.private):
-            return None
-        view = self._announce(annotator, view, lineage, mask)
-        if view.note_tokens > self._settings.note_tokens and len(view.notes) > len(before.notes):
-            return None
-        prompt = self._prompter.stable(lineage, view, parent)
-        plan = self._plan(lineage, view, before, settled, parent, prompt)
-        return plan if len(plan.tokens) < self._limits.context else None
-
-    def _afresh(self, lineage: Lineage, mask: Mask, parent: Entry | None, learn: bool) -> Plan:
-        turn, head = lineage.turn, lineage.head
-        layout = Layout(head.system, head.tools)
-        if turn.prefix == "stable" and lineage.is_new and not (parent and lineage.proves(parent)):
-            layout = self._layouts.arrange(turn.tenant, head.system, head.tools, learn)
-        moved = Note(0, notes.moved_note(layout.moved), Change(ChangeKind.VARYING_PART_MOVED, head.where), 0)
-        before = View(
-            shown=self.ledger.head(turn.tenant, layout.system, layout.tools),
-            told=head,
-            known={tool.name: tool for tool in layout.tools},
-            allowed=frozenset(tool.name for tool in head.tools),
-            born=self._clock(),
-            dates=self._dates(),
-            notes=(moved,) if layout.moved else (),
-        )
-        annotator, before = self._annotator(lineage, 0), briefing.opened(before, turn.briefing)
-        view = briefing.updated(annotator, before, turn.briefing, lineage.history)
-        view = self._announce(annotator, view, lineage, mask)
-        prompter, is_plain = self._prompter, turn.prefix == "off"
-        prompt = prompter.plain(lineage, view) if is_plain else prompter.stable(lineage, view, parent)
-        plan = self._plan(lineage, view, before, 0, parent, prompt)
-        return replace(plan, cold=parent is not None and self._is_cold(parent))
-
-    def _annotator(self, lineage: Lineage, settled: int) -> Annotator:
-        """Notes go before what the model must answer: a new question, or its call and the results.
-
-        A small model that finds a note after a result answers the note, and never reports the result.
-        """
-        history = lineage.history
-        position = call = len(history) - lineage.turn.prefill
-        while call > settled and history[call - 1].role == "tool":
-            call -= 1
-        if position > settled and history[position - 1].role == "user":
-            position -= 1
-        elif settled < call < position and history[call - 1].calls and self._settings.notes == "before_call":
-            return Annotator(call - 1, self._count, before_call=True)
-        return Annotator(position, self._count)
-
-    def _announce(self, annotator: Annotator, view: View, lineage: Lineage, mask: Mask) -> View:
-        """With no choice of tool to make, there is nothing to tell, and the prompt stays as it is."""
-        turn = lineage.turn
-        if turn.prefix != "stable" or turn.aside or mask.mode == "none" or mask.named or not view.known:
-            return view
-        deferred = [tool.name for tool in turn.tools if tool.deferred]
-        return annotator.allowed(view, [tool.name for tool in mask.tools], deferred)
-
-    def _plan(
-        self, lineage: Lineage, view: View, before: View, settled: int, parent: Entry | None, prompt: Prompt
-    ) -> Plan:
-        turn, head = lineage.turn, lineage.head
-        changes = [note.change for note in view.notes] + prompt.changes
+    def _plan(self, lineage: Lineage, draft: Draft, kin: Kin, match: Match | None) -> Plan:
+        turn, head, view = lineage.turn, lineage.head, draft.view
+        parent, previous = kin.around(match)
+        source = match.entry if match else parent
+        if turn.prefix == "off":
+            prompt = self._prompter.plain(lineage, view)
+        else:
+            prompt = self._prompter.stable(lineage, view, source, draft.history)
+        changes = [*(note.change for note in view.notes), *draft.changes, *prompt.changes]
+        if not changes and view.shown.text != head.text:  # in white space alone
+            changes.append(Change(ChangeKind.FIRST_SPELLING_KEPT, head.where))
         if view.known.keys() - {tool.name for tool in head.tools}:
             changes.append(Change(ChangeKind.TOOL_KEPT_AND_MASKED, "tools"))
         if view.shown.toolset == head.toolset and repr(view.shown.tools) != repr(head.tools):
             changes.append(Change(ChangeKind.TOOL_ORDER_KEPT, "tools"))
-        previous = self._previous(lineage, parent)
-        related = previous if previous and self.ledger.is_same_conversation(lineage, previous) else None
+        is_sure = bool(previous and self.ledger.is_only(lineage, previous))
+        # A name leads a fork to its prompt, so a stranger must not get it.
+        is_heir = previous and is_sure and (not previous.client_id or lineage.proves(previous))
         return Plan(
             tokens=flatten(prompt.pieces),
-            conversation=turn.conversation or (related.conversation if related else turn.new_id),
+            conversation=turn.conversation
+            or (previous.conversation if previous and is_heir else turn.new_id),
             changes=tuple(dict.fromkeys(changes)),
             breakpoints=tuple(
                 (self._offset(prompt, lineage, point.message), point.ttl_s) for point in turn.breakpoints
@@ -242,11 +117,20 @@ class Planner:
             lineage=lineage,
             prompt=prompt,
             view=view,
-            view_before=before,
-            settled=settled,
+            view_before=draft.view_before,
+            settled=draft.settled,
             parent=parent,
             previous=previous,
-            cold=False,
+            cold=match is None and parent is not None and self._is_cold(parent),
+            history=draft.history,
+            source=source,
+            is_sure=is_sure,
+            checkpoints=tuple(
+                self.encoder.offset(prompt.pieces, span.start)
+                for at, note in enumerate(view.notes)
+                if note.change.kind == ChangeKind.TEXT_FLOATED and at >= len(draft.view_before.notes)
+                if (span := prompt.spans.get(("note", at)))
+            ),
         )
 
     def _offset(self, prompt: Prompt, lineage: Lineage, index: int) -> int:
@@ -262,26 +146,10 @@ class Planner:
         starts = [spans[key].start for key in [*later, *([] if own else [("note", 0)])] if key in spans]
         return self.encoder.offset(prompt.pieces, min(starts, default=sys.maxsize))
 
-    def _previous(self, lineage: Lineage, parent: Entry | None) -> Entry | None:
-        shared = parent.length if parent else 0
-        replies = [index for index, message in enumerate(lineage.history) if message.role == "assistant"]
-        if parent and replies[-1:] == [shared]:
-            return parent
-        last = None if parent and shared == len(lineage.history) else self.ledger.last_seen(lineage, shared)
-        # A request for a title is no conversation's last turn.
-        if last and (replies or last.view.told.tools or last.view.told.text == lineage.head.text):
-            return last
-        # Two conversations that only begin with the same words have lost nothing to each other.
-        strangers = parent and parent.client_id and lineage.turn.conversation not in ("", parent.client_id)
-        return None if strangers and not replies else parent
-
     def _is_cold(self, entry: Entry) -> bool:
         """The engine has filled its whole cache since, and no lease protects the entry."""
         flushed = self._limits.cache is not None and self._written - entry.written > self._limits.cache
         return flushed and self._clock().timestamp() > entry.leased_until
-
-    def _dates(self) -> tuple[str, ...]:
-        return tuple(self._clock().strftime(form) for form in self.traits.dates)
 
     def _count(self, text: str) -> int:
         return len(self.encoder.tokens(text))
@@ -291,25 +159,53 @@ class Planner:
         if plan.previous is None:
             lost = (len(plan.tokens) - 1) // block * block - cached
             return Miss("cold", "", len(plan.tokens) - cached) if lost > 0 or not cached else None
-        miss = self.compare(plan, plan.previous).miss(cached, block)
+        comparison = self.compare(plan, plan.previous)
+        miss = comparison.miss(cached, block)
+        if miss and miss.cause != "evicted" and (known := self._known_tokens(plan)) < comparison.reusable:
+            miss = replace(comparison, reusable=max(known, comparison.shared)).miss(cached, block)
         return Miss("evicted", "", miss.tokens) if miss and plan.cold else miss
 
+    def _known_tokens(self, plan: Plan) -> int:
+        """Those that precede the turn's new messages, which count even in a prompt that has grown shorter."""
+        assert plan.previous
+        lineage, earlier = plan.lineage, Edits(plan.previous, plan.lineage).sent
+        known = {message.identity for message in earlier}
+        at = len(lineage.history)
+        while at and (last := lineage.history[at - 1]).role != "assistant" and last.identity not in known:
+            at -= 1
+        if at == len(lineage.history):
+            return len(plan.tokens)
+        span = plan.prompt.spans.get(("history", at))
+        return self.encoder.offset(plan.prompt.pieces, span.start) if span else len(plan.tokens)
+
     def difference(self, plan: Plan, miss: Miss | None) -> Difference | None:
-        """None unless the miss comes from a change."""
-        if plan.previous is None or miss is None or miss.cause == "evicted":
+        """None unless the miss comes from a change, and the earlier turn can be no other conversation's."""
+        if plan.previous is None or miss is None or miss.cause == "evicted" or not plan.is_sure:
             return None
-        return difference(plan.previous, plan.lineage, plan.tokens, miss.cause, self.encoder.decode)
+        return difference(
+            plan.previous, plan.lineage, plan.tokens, miss.cause, self.encoder.decode, plan.history
+        )
 
     def compare(self, plan: Plan, earlier: Entry) -> Comparison:
-        return compare(earlier, plan.lineage, plan.view, plan.tokens, images_in(plan.prompt.pieces))
+        return compare(
+            earlier, plan.lineage, plan.view, plan.tokens, images_in(plan.prompt.pieces), plan.history
+        )
 
     def record(self, plan: Plan, outcome: Outcome, lease_s: float = 0) -> None:
         """`lease_s` is how long the scheduler may keep a turn that has no breakpoint."""
         lineage, parent, meter = plan.lineage, plan.parent, self.ledger.meter
         self._written += len(plan.tokens) - outcome.cached + len(outcome.generated)
-        added = lineage.history[parent.length if parent else 0 :]
+        history, source = plan.history or lineage.history, plan.source or parent
+        shared, length = beginning(source.history if source else None, history)
+        added, was_sent = history[length:], source.sent if source else {}
+        sent = {
+            at: was_sent[at] if was_sent.get(at) == new else new
+            for at, (old, new) in enumerate(zip(history, lineage.history, strict=True))
+            if old is not new and old.identity != new.identity
+        }
         noted = set(plan.view.notes).difference(parent.view.notes if parent else ())
-        size = sum(map(_size, added)) + 4 * sum(len(note.text) for note in noted)
+        size = sum(map(_size, [*added, *(one for at, one in sent.items() if was_sent.get(at) is not one)]))
+        size += 100 * len(sent) + 4 * sum(len(note.text) for note in noted)
         size += 0 if parent and plan.view.briefed is parent.view.briefed else 4 * len(plan.view.briefed.text)
         calls = [call.proof for call in outcome.reply.calls] if outcome.issued is None else outcome.issued
         entry = Entry(
@@ -322,8 +218,8 @@ class Planner:
             length=len(lineage.history),
             link=lineage.links[-1],
             tokens=len(plan.tokens),
-            history=extend(parent.history if parent else None, added, meter, size),
-            pieces=rechain(parent.pieces if parent else None, plan.prompt.pieces, meter),
+            history=extend(shared, added, meter, size),
+            pieces=rechain(source.pieces if source else None, plan.prompt.pieces, meter),
             view=plan.view,
             view_before=plan.view_before,
             settled=plan.settled,
@@ -332,6 +228,8 @@ class Planner:
             finished=outcome.finished and not lineage.turn.prefill,
             ids=frozenset([outcome.reply_id, *calls]),
             vouched=lineage.vouched(parent) or lineage.vouched(plan.previous),
+            sent=sent,
+            head=lineage.head,
             rival=plan.rival,
             written=self._written,
             leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),

@@ -62,13 +62,19 @@ class Prompter:
         pieces = self.encoder.with_images(turn.tenant, self.encoder.encode(turn.tenant, text), lineage.images)
         return Prompt(pieces, [], partial(spans_of, script, text, self._as_stock))
 
-    def stable(self, lineage: Lineage, view: View, parent: Entry | None) -> Prompt:
-        turn, changes, history = lineage.turn, [], list(lineage.history)
+    def stable(
+        self, lineage: Lineage, view: View, parent: Entry | None, history: Sequence[Message] | None = None
+    ) -> Prompt:
+        """`history` is to be rendered in place of the request's. By default it begins with the parent's."""
+        turn, changes = lineage.turn, []
+        if history is None:
+            history = (
+                [*unchain(parent.history), *lineage.history[parent.length :]] if parent else lineage.history
+            )
         # The first spelling of a message stands: later ones with the same meaning would only break the cache.
-        for index, old in enumerate(unchain(parent.history) if parent else ()):
-            if old.role == "assistant" and _spelling(old) != _spelling(history[index]):
-                changes = [Change(ChangeKind.FIRST_SPELLING_KEPT, history[index].where)]
-            history[index] = history[index] if old.media else old
+        for old, new in zip(history, lineage.history, strict=True):
+            if old.role == "assistant" and old is not new and _spelling(old) != _spelling(new):
+                changes = [Change(ChangeKind.FIRST_SPELLING_KEPT, new.where)]
         options = _options(lineage)
         if switch := self._keeping_reasoning(lineage, options):
             options |= switch
@@ -118,7 +124,7 @@ class Prompter:
         return replace(script, system=new[:size], history=new[size:], notes=notes, tools=tools), places
 
     def _text(self, script: Script) -> str:
-        history = roles.in_place(interleave(script.history, script.notes), self.traits)
+        history = roles.in_place(interleave(script.history, script.notes), self.traits, bool(script.system))
         text = self.template.render([*script.system, *history], script.tools, script.options, script.now)
         return roles.with_notes_outside(self._checked(text), self.traits)
 

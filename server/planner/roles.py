@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from warmline.server.planner import notes
+from warmline.server.planner.parts import joined
 from warmline.server.planner.probe import Traits
 from warmline.server.planner.spans import SENTINEL
 from warmline.server.turn import Message, leading_instructions
 
-_REMINDER = "<system-reminder>\n{}\n</system-reminder>"
 _CARRIED = f"{SENTINEL}noteZ"
 
 
@@ -23,24 +24,27 @@ def split_head(
     return tuple(head), tuple(messages[size:])
 
 
-def in_place(history: Sequence[Message], traits: Traits) -> list[Message]:
-    """Instructions in mid-history stay where they are: as system messages, or inside a neighbour."""
+def in_place(history: Sequence[Message], traits: Traits, has_head: bool = True) -> list[Message]:
+    """Instructions in mid-history stay where they are: as system messages, or inside a neighbour.
+
+    With no head, a template would take a first system message for one, and put it before the tools.
+    """
     fitted: list[Message] = []
     lone = False  # the last message is a reminder that found no message to join
     for message in history:
-        if message.instructs and not traits.later_system:
+        if message.instructs and not (traits.later_system and (fitted or has_head)):
             if fitted and fitted[-1].role == "tool" and traits.after_result:
                 fitted[-1] = _carrying(fitted[-1], message.text)
                 continue
-            reminder = Message("user", (_REMINDER.format(message.text),))
+            reminder = Message("user", (notes.reminder(message.text),))
             if fitted and fitted[-1].role in ("user", "tool"):
-                fitted[-1] = _joined(fitted[-1], reminder, like=fitted[-1])
+                fitted[-1] = joined(fitted[-1], reminder, like=fitted[-1])
             else:
                 fitted.append(reminder)
                 lone = True
             continue
         if lone and message.role == "user":  # many templates demand that roles alternate
-            fitted[-1] = _joined(fitted[-1], message, like=message)
+            fitted[-1] = joined(fitted[-1], message, like=message)
         else:
             is_foreign = _has_foreign_role([message], traits)
             fitted.append(replace(message, role="system") if is_foreign else message)
@@ -58,8 +62,8 @@ def with_notes_outside(text: str, traits: Traits) -> str:
     end, opening, closing = traits.after_result
 
     def moved(match: re.Match[str]) -> str:
-        notes = match[1].replace(_CARRIED * 2, "\n\n")
-        return f"{match[2]}{opening}{notes}{closing}" if match[2] else f"\n\n{_REMINDER.format(notes)}"
+        said = match[1].replace(_CARRIED * 2, "\n\n")
+        return f"{match[2]}{opening}{said}{closing}" if match[2] else f"\n\n{notes.reminder(said)}"
 
     return re.sub(
         rf"(?s){_CARRIED}(.*?)(?<!{_CARRIED}){_CARRIED}(?!{_CARRIED})(\s*{re.escape(end)})?", moved, text
@@ -85,12 +89,6 @@ def _merged(instructions: Sequence[Message]) -> Message:
         return replace(instructions[0], role="system")
     text = "\n\n".join(message.text for message in instructions if message.text)
     return Message("system", (text,), where=instructions[0].where)
-
-
-def _joined(first: Message, second: Message, like: Message) -> Message:
-    parts = [one.media or ({"type": "text", "text": one.text},) for one in (first, second)]
-    media = (*parts[0], {"type": "text", "text": "\n\n"}, *parts[1]) if like.media else ()
-    return replace(like, parts=(f"{first.text}\n\n{second.text}",), media=media)
 
 
 def _carrying(result: Message, note: str) -> Message:

@@ -1,6 +1,8 @@
-"""Tells a value that changed inside a line, such as a clock or a counter, from a rewritten instruction."""
+"""Only for programs that were written when a change had to be a number or a date. See `revision.py`."""
 
 import re
+from collections import Counter
+from dataclasses import dataclass
 from functools import cache
 
 from babel import Locale
@@ -14,6 +16,7 @@ _LETTER = r"[^\W\d_\u0e00-\u0e7f\u2e80-\ud7ff]"
 _NUMBERED = r"(?<![0-9A-Za-z])(?:[A-Za-z]{1,32}[-_]){0,4}[A-Za-z]*\d[\dA-Za-z]*(?:[-_][\dA-Za-z]+)*"
 _CLOCK = r"(?<!\d)[0-2]?\d ?[:h时時點点시] ?[0-5]\d(?:[:分분] ?[0-6]\d(?:[.,]\d{1,9})?)?(?!\d)"
 _SLOT = "\0"
+_CONTEXT, _MAX_COMPARED = 80, 200_000  # characters
 
 
 @cache
@@ -70,3 +73,60 @@ def timeless(line: str) -> str:
     """The line without its dates and times. Other numbers stay."""
     _, run, dated = _patterns()
     return run.sub(lambda match: _SLOT if dated.search(match[0]) else match[0], line)
+
+
+@dataclass(frozen=True)
+class Amendment:
+    """A change to the instructions that withdraws nothing."""
+
+    replaced: tuple[str, ...]  # what to say of each line with a new value
+    added: tuple[tuple[str, str], ...]  # the line that it follows, and the new text
+    temporal: bool  # only dates and times were replaced
+
+
+def amendment(old: str, new: str) -> Amendment | None:
+    """None unless every old line is still there, in order, with at most its values changed."""
+    before, after = ([line for line in text.splitlines() if line.strip()] for text in (old, new))
+    gone, come = Counter(before) - Counter(after), Counter(after) - Counter(before)
+    if sum(map(len, gone)) + (sum(map(len, come)) if gone else 0) > _MAX_COMPARED:
+        return None
+    shapes = {line: skeleton(line) for line in (*gone, *come)} if gone else {}
+    replaced: list[str] = []
+    added: list[tuple[str, list[str]]] = []
+    temporal, matched, above, adding = True, 0, "", False
+    for line in after:
+        expected = before[matched] if matched < len(before) else ""
+        revalued = expected in gone and line in come and shapes[line] == shapes[expected]
+        if line != expected and not revalued:
+            if not adding:
+                added.append((above, []))
+            added[-1][1].append(line)
+            adding = True
+            continue
+        if line != expected:
+            is_time = timeless(expected) == timeless(line)
+            # A bare value says nothing without the line above it.
+            label = f"{above}\n" if above and _is_bare(shapes[line]) else ""
+            replaced.append(label + _replacement(expected, line, is_time))
+            temporal &= is_time
+        matched, above, adding = matched + 1, line.strip()[-_CONTEXT:], False
+    if matched < len(before):
+        return None
+    return Amendment(tuple(replaced), tuple((anchor, "\n".join(run)) for anchor, run in added), temporal)
+
+
+def _is_bare(shape: str) -> bool:
+    return not any(character.isalpha() for character in shape)
+
+
+def _replacement(old: str, new: str, is_time: bool) -> str:
+    """A later time speaks for itself. Any other value has to withdraw the old one."""
+    if len(new) <= 4 * _CONTEXT:
+        return new.strip() if is_time else f'"{old.strip()}" has changed to "{new.strip()}".'
+    windows: list[list[int]] = []
+    for before, after in zip(values(old), values(new), strict=False):
+        if before[0] != after[0]:
+            if not windows or after.start() - _CONTEXT > windows[-1][1]:
+                windows.append([max(after.start() - _CONTEXT, 0), 0])
+            windows[-1][1] = after.end() + _CONTEXT
+    return "\n".join(f"Your instructions now read: ... {new[start:end]} ..." for start, end in windows)

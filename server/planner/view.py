@@ -3,10 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner import notes
+from warmline.server.planner.floating import Floating
 from warmline.server.planner.memory import Charge
+from warmline.server.planner.parts import joined, text_of
+from warmline.server.planner.places import Place
+from warmline.server.planner.revision import Revision
 from warmline.server.turn import Briefing, Message, Tool
 
 
@@ -27,7 +32,7 @@ class Head:
         """Of its messages' authors, which some templates print."""
         return [message.name for message in self.system if message.name]
 
-    @property
+    @cached_property
     def toolset(self) -> frozenset[bytes]:
         return frozenset(tool.meaning for tool in self.tools)
 
@@ -44,6 +49,7 @@ class Note:
     text: str
     change: Change
     tokens: int
+    joins: bool = False  # it ends the user's message before it, and is no message of its own
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class View:
     """All that the model has been told in a conversation, besides its history."""
 
     shown: Head  # at the top of the prompt
-    told: Head  # the client's newest, which `shown` and the notes add up to
+    told: Head  # the client's newest, less what floats, which `shown` and the notes add up to
     known: Mapping[str, Tool]  # each tool's newest definition, also of those that were taken away
     allowed: frozenset[str]  # the tools that the model believes it may call
     born: datetime  # the template's own date stays at this
@@ -60,6 +66,27 @@ class View:
     private: bool = False  # holds text of an earlier request that the newest lacks
     briefed: Briefing = field(default_factory=Briefing)  # as last told
     recitals: int = 0  # of its open tasks
+    messages: Mapping[int, str] = field(default_factory=dict)  # by index, as last told, if not as rendered
+    places: frozenset[Place] = frozenset()  # whose text floats in this conversation
+    floating: Mapping[bool, Floating] = field(
+        default_factory=dict
+    )  # as last told, by whether it is the head's
+    moved: tuple[range, ...] = ()  # the characters of its first instructions that stand behind the tools
+    # The last step of notes: the view without it, and the position of its notes.
+    before: "View | None" = field(default=None, compare=False, repr=False)
+    position: int = 0
+
+    def rewound(self, position: int) -> "View":
+        """Without the steps that come after so many messages."""
+        view = self
+        while view.before and view.position > position:
+            view = view.before
+        return view
+
+    def floated_at(self, where: str) -> int:
+        """The position of the last copy of the text that floats from there."""
+        change = Change(ChangeKind.TEXT_FLOATED, where)
+        return next(note.position for note in reversed(self.notes) if note.change == change)
 
     @property
     def note_tokens(self) -> int:
@@ -73,25 +100,36 @@ class Annotator:
     position: int
     count_tokens: Callable[[str], int]
     before_call: bool = False
+    settled: int = 0  # messages that are cached, so that no note may come before them
 
     def note(self, view: View, text: str, kind: ChangeKind, where: str) -> View:
         note = Note(self.position, text, Change(kind, where), self.count_tokens(text))
         return replace(view, notes=(*view.notes, note))
 
-    def instructions(self, view: View, head: Head) -> View | None:
-        """None if the new instructions withdraw something."""
+    def instructions(self, view: View, head: Head, gone: Callable[[], set[str]] | None = None) -> View | None:
+        """None if the new instructions withdraw something.
+
+        `gone` says what the client itself withdrew last. An older view may see a replacement in that, or
+        a withdrawal in what were several replacements.
+        """
         if head.names != view.told.names:
             return None
         if head.text == view.told.text:
             return view
-        change = notes.amendment(view.told.text, head.text) if view.told.system else None
-        if change is None:
-            return None
-        if change.replaced:
-            view = self.note(view, notes.values_note(change.replaced), ChangeKind.VALUE_APPENDED, head.where)
-        if change.added:
-            view = self.note(view, notes.additions_note(change.added), ChangeKind.LINES_APPENDED, head.where)
-        return replace(view, private=view.private or bool(change.replaced))
+        revision = Revision(text_of(view.told.system), text_of(head.system))
+        withdraws = (
+            revision.withdrawing
+            if gone is None
+            else gone() and (revision.withdrawing or revision.holding(gone()))
+        )
+        return None if withdraws or not view.told.system else self.revised(view, revision, head.where)
+
+    def revised(self, view: View, revision: Revision, where: str, is_users: bool = False) -> View:
+        if replaced := list(notes.replacements(revision)):
+            view = self.note(view, notes.values_note(replaced, is_users), ChangeKind.VALUE_APPENDED, where)
+        if added := list(notes.additions(revision)):
+            view = self.note(view, notes.additions_note(added, is_users), ChangeKind.LINES_APPENDED, where)
+        return replace(view, private=view.private or bool(replaced))
 
     def tools(self, view: View, head: Head, can_mask: bool) -> View | None:
         """None if the new tools can't be had by appending and masking."""
@@ -129,9 +167,13 @@ class Annotator:
 
 def interleave(history: Sequence[Message], appended: Sequence[Note]) -> list[Message]:
     texts: dict[int, list[str]] = {}
-    for note in appended:
-        texts.setdefault(note.position, []).append(note.text)
     messages = list(history)
+    for note in appended:
+        if note.joins:
+            asked = messages[note.position - 1]
+            messages[note.position - 1] = joined(asked, Message("user", (note.text,)), like=asked)
+        else:
+            texts.setdefault(note.position, []).append(note.text)
     for position in sorted(texts, reverse=True):
         messages.insert(position, Message("system", ("\n\n".join(texts[position]),)))
     return messages

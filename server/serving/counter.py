@@ -6,7 +6,7 @@ from warmline.server.backends.local import LocalBackend
 from warmline.server.context.sizes import MEDIA_TOKENS
 from warmline.server.context.window import Measured
 from warmline.server.masking.policy import Mask
-from warmline.server.planner.planner import Plan
+from warmline.server.planner.plan import Plan
 from warmline.server.turn import RequestError, TooLong, Turn
 
 

@@ -166,7 +166,11 @@ class Service:
 
     async def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
         """The mask follows the client's whole history, so a cut doesn't move a state machine."""
-        turn = replace(self.conversations.identified(turn), prefix=options.prefix or self._config.prefix)
+        turn = replace(
+            self.conversations.identified(turn),
+            prefix=options.prefix or self._config.prefix,
+            volatile=tuple(options.volatile),
+        )
         if self._router.has_aliases:
             turn = await self.blocking(self._router.settled, turn)
         if name := self._config.workspace if options.workspace is None else options.workspace:

@@ -75,6 +75,8 @@ def stock_tokens(model, body):
 class Session:
     """A Chat client, and a planner whose model writes each reply as the renderer would, in other tokens."""
 
+    volatile = ()
+
     def __init__(self, model, thinks=None, returns_thoughts=True, prefix="stable"):
         self.model, self.renderer, self.prefix = model, model.checked.renderer, prefix
         self.planner = model.checked.planner(Limits(1 << 20, 1), PlannerSettings())
@@ -98,7 +100,9 @@ class Session:
 
     def turn(self, calls=0, generates=True):
         """Plans it, and goes on to the next request."""
-        turn = replace(Chat(self.body, {"x-session-id": "one"}).turn, prefix=self.prefix)
+        turn = replace(
+            Chat(self.body, {"x-session-id": "one"}).turn, prefix=self.prefix, volatile=self.volatile
+        )
         self.plan = self.planner.plan(turn, resolve(turn, ToolPolicy(), Config()))
         self.text, self.request = self.renderer.codec.decode(self.plan.tokens), turn
         self.cached = max((shared_length(one, self.plan.tokens) for one in self.seen), default=0)
@@ -191,6 +195,21 @@ def test_an_event_keeps_the_history_cached_and_every_message_once(
             before = plan
     assert lost[2] <= lost[0] + CUE and lost[3] <= lost[1] + CUE
     assert lost[0] <= CUE or not last_calls
+
+
+@pytest.mark.parametrize("in_head", [True, False], ids=["instructions", "first message"])
+def test_floating_text_is_there_once_and_costs_only_the_exchange_after_it(model, in_head):
+    session = Session(model, thinks=False)
+    session.volatile, system, task = ("^Branch:",), session.system, session.history[0].text
+    for number, calls in enumerate((1, 1, 1, 0, 0, 0)):
+        state = f"\nBranch: b{number}x"
+        session.system = system + state * in_head
+        session.history[0] = Message("user", (task + state * (not in_head),))
+        session.turn(calls)
+        session.assert_each_once()
+        assert re.findall(r"\nBranch: b\dx", session.text) == [state]
+        cached = session.renderer.codec.decode(session.plan.tokens[: session.cached])
+        assert number not in (1, 2, 3) or task.rstrip(".") in cached
 
 
 def test_a_note_in_a_loop_stands_outside_any_result(model):

@@ -74,7 +74,7 @@ def test_added_lines_are_appended_up_to_a_budget():
     assert list(third.plan.tokens) == agent.server.plain(turn) and third.miss.cause == "system_changed"
 
 
-@pytest.mark.parametrize("new", ["Be brief.", "Be brief.\nAlways push to main.", "You write poems."])
+@pytest.mark.parametrize("new", ["Be brief.", "Be brief.\n", "You write poems."])
 def test_a_withdrawn_rule_is_an_honest_miss(any_server, new):
     agent = Agent(any_server, "Be brief.\nNever push to main.")
     agent.step()

@@ -1,5 +1,6 @@
-"""Random conversations and random edits against the planner's promises."""
+"""Random conversations, and random edits of any words, against the planner's promises."""
 
+import random
 import re
 from dataclasses import replace
 from functools import cache
@@ -9,115 +10,166 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.agent import FAMILIES, Agent, Server, tool
 
+from warmline.server.planner.miss import shared_length
 from warmline.server.turn import Message
 
 families = st.sampled_from(FAMILIES)
 texts = st.text(st.sampled_from('ab \n\t.é字😀"\\{}<>'), max_size=12)
-EDITS = [
-    "none",
-    "clock",
-    "counter",
-    "add rule",
-    "drop rule",
-    "add tool",
-    "drop tool",
-    "shuffle",
-    "trim",
-    "retry",
-    "redact",
-]
-edits = st.lists(st.tuples(st.sampled_from(EDITS), st.booleans(), st.integers(0, 9)), max_size=8)
-_tenants = count()
-
-
-def fresh(family, **fields):
-    server = cached_server(family)
-    server.seen.clear()
-    return Agent(server, tenant=str(next(_tenants)), **fields)
-
-
+ON_TEXT = ["reword", "replace", "add", "drop", "swap", "roll"]
+OTHERS = ["none", "add tool", "drop tool", "shuffle", "trim", "retry", "redact"]
+edit_lists = st.lists(
+    st.tuples(st.sampled_from(ON_TEXT + OTHERS), st.booleans(), st.booleans(), st.integers(0, 20)), max_size=8
+)
+seeds, names = st.integers(0, 1000), st.sampled_from(["", "id"])
+FORMS = ["{} {} {}.", "{}: {} {}", "- {} {} {}", "{} {} {}", "{} {} {}:", "\n{} {} {}。", "{}. {} {}."]
+WORD = re.compile(r"Q[a-j]+q")
+CUE = 12  # tokens of a prompt's end, and of a message's frame
+_numbers = count()
 cached_server = cache(Server)
 
 
-def word(number):
-    """Text with no digit, so that it is no value."""
-    return "w" + "".join("abcdefghij"[int(digit)] for digit in str(number)) + "q"
+def word():
+    """One that no text has had."""
+    return "Q" + "".join("abcdefghij"[int(digit)] for digit in str(next(_numbers))) + "q"
 
 
-def edit(agent, kind, pick, number):
-    lines = agent.system.split("\n")
-    if kind == "clock":
-        lines[0] = f"Time: 10:{number + 10}"
-    elif kind == "counter":
-        lines[1] = f"Balance: {7000 + number}"
-    elif kind == "add rule":
-        lines.insert(2 + pick % (len(lines) - 1), f"RULE{word(number)}")
-    elif kind == "drop rule" and len(lines) > 2:
-        del lines[2 + pick % (len(lines) - 2)]
+def line(draw):
+    return draw.choice(FORMS).format(word(), word(), word())
+
+
+def fresh(family, seed=0, **fields):
+    server, draw = cached_server(family), random.Random(seed)
+    server.seen.clear()
+    system, task = ("\n".join(line(draw) for _ in range(size)) for size in (7, 4))
+    return Agent(server, **{"system": system, "task": task, "tenant": word()} | fields)
+
+
+def edited(text, kind, pick):
+    """The text, and its words that went with nothing in their place."""
+    lines, draw = text.split("\n"), random.Random(pick)
+    at = draw.choice([at for at, one in enumerate(lines) if one])
+    if kind == "reword" and WORD.search(lines[at]):
+        lines[at] = lines[at].replace(draw.choice(WORD.findall(lines[at])), word())
+    elif kind == "replace":
+        lines[at] = line(draw)
+    elif kind == "add":
+        lines.insert(at + pick % 2, line(draw))
+    elif kind == "drop" and len([*filter(None, lines)]) > 1:
+        gone = WORD.findall(lines.pop(at))
+        return "\n".join(lines), gone
+    elif kind == "swap":
+        lines[at], lines[at - 1] = lines[at - 1], lines[at]
+    elif kind == "roll":
+        lines = [*lines[1:], line(draw)]
+    return "\n".join(lines), []
+
+
+def edit(agent, kind, in_head, pick):
+    history, gone = agent.history, []
+    if kind in ON_TEXT and in_head:
+        agent.system, gone = edited(agent.system, kind, pick)
+    elif kind in ON_TEXT:
+        text, gone = edited(history[0].text, kind, pick)
+        history[0] = replace(history[0], parts=(text,))
     elif kind == "add tool":
-        agent.tools.insert(pick % (len(agent.tools) + 1), tool(f"TOOL{word(number)}"))
-    elif kind == "drop tool" and agent.tools:
+        agent.tools.insert(pick % (len(agent.tools) + 1), tool(f"T{next(_numbers)}x"))
+    elif kind == "drop tool" and len(agent.tools) > 1:
         del agent.tools[pick % len(agent.tools)]
     elif kind == "shuffle":
         agent.tools.reverse()
-    elif kind == "retry" and len(agent.history) > 2:
-        del agent.history[-2:]
+    elif kind == "retry" and len(history) > 2:
+        del history[-2:]
     elif kind == "trim":
-        starts = [index for index, message in enumerate(agent.history) if message.role == "user"]
-        del agent.history[: starts[pick % len(starts)]]
+        starts = [index for index, message in enumerate(history) if message.role == "user"]
+        gone = WORD.findall(str(history[: (start := starts[pick % len(starts)])]))
+        del history[:start]
     elif kind == "redact":
-        index = pick % len(agent.history) // 2 * 2
-        agent.history[index] = replace(agent.history[index], parts=("gone",))
-    agent.system = "\n".join(lines)
+        at = pick % len(history) // 2 * 2
+        gone, history[at] = WORD.findall(history[at].text), replace(history[at], parts=(word(),))
+    return gone
 
 
-def talk(agent, script):
-    for number, (kind, calls, pick) in enumerate(script):
-        edit(agent, kind, pick, number)
-        yield agent.turn, (agent.step if calls else agent.answer)(f"TEXT{word(number)}")
+def talk(agent, script, calls_first=True):
+    """Each turn, what became of it, and the words that its edit took away."""
+    for kind, calls, in_head, pick in [("none", calls_first, True, 0), *script]:
+        gone, turn = edit(agent, kind, in_head, pick), agent.turn
+        yield turn, agent.step(word()) if calls else agent.answer(word(), word()), gone
+
+
+def plain_text(agent, turn):
+    return agent.server.planner.encoder.decode(agent.server.plain(turn))
 
 
 @settings(max_examples=60)
 @given(families, texts, st.lists(st.tuples(st.booleans(), texts), min_size=1, max_size=5))
-def test_an_append_only_conversation_gets_the_templates_own_tokens(family, system, steps):
+def test_plain_when_plain(family, system, steps):
     agent = fresh(family, system=system)
     for calls, text in steps:
         turn, served = agent.turn, (agent.step if calls else agent.answer)(text)
         assert list(served.plan.tokens) == agent.server.plain(turn) and not served.kinds
 
 
-@settings(max_examples=200)
-@given(families, edits, st.sampled_from(["", "id"]))
-def test_the_model_sees_the_newest_values_and_nothing_withdrawn(family, script, conversation):
-    agent = fresh(family, system="Time: 09:00\nBalance: 6000\nRULEfirst", conversation=conversation)
-    for turn, served in talk(agent, [("none", True, 0), *script]):
-        plain = agent.server.planner.encoder.decode(agent.server.plain(turn))
-        for value in (r"Time: [\d:]+", r"Balance: \d+"):
-            assert re.findall(value, served.text)[-1] == re.search(value, plain)[0]
-        assert set(re.findall(r"RULE[a-z]+", served.text)) == set(re.findall(r"RULE[a-z]+", plain))
-        assert re.findall(r"TEXT\w+?q", served.text) == re.findall(r"TEXT\w+?q", plain)
-        assert set(re.findall(r"TOOL\w+?q", served.text)) >= set(re.findall(r"TOOL\w+?q", plain))
+@settings(max_examples=250)
+@given(families, seeds, edit_lists, names, st.booleans())
+def test_never_stale_and_said_aloud(family, seed, script, conversation, proves):
+    agent = fresh(family, seed, conversation=conversation)
+    for turn, served, gone in talk(
+        agent, [(kind, calls and proves, *rest) for kind, calls, *rest in script], proves
+    ):
+        plain, notes = plain_text(agent, turn), served.plan.view.notes
+        wanted, shown = (set(WORD.findall(text)) for text in (plain, served.text))
+        assert wanted <= shown and not shown & {*gone}
+        # An old word is there only if a note says what has become of it, or newer floating text follows.
+        mended = set(WORD.findall(str([one.text for one in notes if one.change.kind == "value_appended"])))
+        assert shown - wanted <= mended
+        assert set(re.findall(r"T\d+x", served.text)) >= set(re.findall(r"T\d+x", plain))
         assert served.mask.tools == turn.tools
         assert served.kinds or served.text == plain
 
 
-@settings(max_examples=100)
-@given(families, edits, st.booleans(), st.sampled_from(EDITS))
-def test_a_stranger_with_the_same_history_sees_nothing_of_anothers_head(family, script, same_tenant, last):
-    owner = fresh(family, system="Time: 09:00\nBalance: 6000", conversation="owner")
-    list(talk(owner, [("none", True, 0), *script]))
-    owner.answer()
-    stranger = fresh(family, system=owner.system, conversation="stranger" if same_tenant else "owner")
-    stranger.tools, stranger.history = list(owner.tools), list(owner.history)
-    if same_tenant:  # it knows the words, but not the ids that we issued
-        stranger.fields["tenant"] = owner.fields["tenant"]
-        stranger.history = [
-            replace(message, calls=tuple(replace(call, id="guess") for call in message.calls))
-            for message in owner.history
-        ]
-    edit(stranger, last, 0, 40)
-    turn, text = stranger.turn, stranger.server.serve(stranger.turn, Message("assistant")).text
-    plain = stranger.server.planner.encoder.decode(stranger.server.plain(turn))
-    private = r"Time: [\d:]+|Balance: \d+|RULE[a-z]+|TOOL\w+?q|\"name\": \"[bc]\""
-    assert set(re.findall(private, text)) == set(re.findall(private, plain))
-    assert same_tenant or text == plain
+@settings(max_examples=150)
+@given(families, seeds, st.integers(0, 3), edit_lists, edit_lists, st.booleans())
+def test_never_anothers(family, seed, shared, first, second, calls):
+    """Two users share an API key, a `prompt_cache_key` and their first turns, and then take turns."""
+    ann = fresh(family, seed, conversation="k", cache_key="k")
+    bob = Agent(ann.server, ann.system, task=ann.history[0].text, **ann.fields)
+    for _ in range(shared):
+        text = word()
+        for agent in (ann, bob):
+            agent.step(text) if calls else agent.answer(text)
+    sent = {ann: set(), bob: set()}
+    for agent in sent:
+        sent[agent] |= set(WORD.findall(str(agent.turn.messages)))
+    for steps in zip(first, second, strict=False):
+        for agent, (kind, makes_call, in_head, pick) in zip(sent, steps, strict=True):
+            edit(agent, kind, in_head, pick)
+            sent[agent] |= set(re.findall(r"Q[a-j]+q|T\d+x", str(agent.turn)))
+            served = agent.step("Same.") if makes_call else agent.answer("Same.")
+            assert set(re.findall(r"Q[a-j]+q|T\d+x", served.text)) <= sent[agent]
+
+
+@settings(max_examples=250)
+@given(families, seeds, edit_lists, st.booleans())
+def test_never_worse(family, seed, script, proves):
+    """Beside a cache of the template's own prompts. The client always has proof, or never."""
+    agent, stock, encoder = fresh(family, seed), None, cached_server(family).planner.encoder
+    script = [(kind, calls and proves, *rest) for kind, calls, *rest in script if kind != "retry"]
+    # With no proof a tool that goes is a miss, and it stood where the first order had it.
+    script = [step for step in script if proves or step[0] != "shuffle"]
+    for turn, served, _ in talk(agent, script, proves):
+        agent.fields["cited"] = (agent.server.reply_id,) if proves else ()
+        plain, view = agent.server.plain(turn), served.plan.view
+        theirs = len(plain) - (shared_length(stock, plain) if stock else 0)
+        is_unknown = served.plan.previous is None  # with no name and no proof, a trimmed history is a new one
+        allowed = sum(len(encoder.tokens(one.text)) + 3 * CUE for one in view.notes)
+        assert len(served.plan.tokens) - served.cached <= theirs + allowed + CUE or is_unknown
+        stock = plain
+
+
+@settings(max_examples=60)
+@given(families, seeds, edit_lists)
+def test_another_tenant_with_the_same_name_and_history_gets_the_templates_own_prompt(family, seed, script):
+    owner = fresh(family, seed, conversation="c")
+    list(talk(owner, script))
+    turn = replace(owner.turn, tenant=word())
+    assert list(owner.server.serve(turn, Message("assistant")).plan.tokens) == owner.server.plain(turn)

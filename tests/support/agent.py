@@ -54,6 +54,7 @@ class Served:
     text: str
     miss: Miss | None
     cached: int
+    difference: object
 
     @property
     def kinds(self):
@@ -65,7 +66,7 @@ class Server:
 
     def __init__(self, family="granite4", cache=None, context=1 << 20, **settings):
         self.template, self.now, self.seen = template(family), datetime.now(), []
-        limits = Limits(context, 1, cache)
+        limits, self.reply_id = Limits(context, 1, cache), ""
         self.planner = Planner(
             self.template, limits, PlannerSettings(**settings), can_mask=True, clock=lambda: self.now
         )
@@ -82,9 +83,11 @@ class Server:
         plan = plan.in_place_of(uncut) if uncut else plan
         cached = self.cached(plan)
         miss = self.planner.miss(plan, cached)
-        self.planner.record(plan, Outcome(f"reply{next(_ids)}", reply, generated, bool(generated), cached))
+        self.reply_id = f"reply{next(_ids)}"
+        difference = self.planner.difference(plan, miss)
+        self.planner.record(plan, Outcome(self.reply_id, reply, generated, bool(generated), cached))
         self.seen.append(plan.tokens + array("I", generated[:-1]))
-        return Served(plan, mask, self.planner.encoder.decode(plan.tokens), miss, cached)
+        return Served(plan, mask, self.planner.encoder.decode(plan.tokens), miss, cached, difference)
 
     def plain(self, turn):
         """The template's own tokens, from transformers alone."""
@@ -119,9 +122,9 @@ class Agent:
         self.history += [reply, Message("tool", (result,), call_id=call.id)]
         return served
 
-    def answer(self, then="Go on."):
+    def answer(self, then="Go on.", text="Done."):
         """One turn, whose reply is text that then gets a user's message."""
-        reply = Message("assistant", ("Done.",))
+        reply = Message("assistant", (text,))
         served = self.server.serve(self.turn, reply)
         self.history += [reply, user(then)]
         return served

@@ -3,7 +3,6 @@
 import { get } from "./api.js";
 import { card, code, columns, count, el, figures, hint, link, maskState, seconds, table } from "./draw.js";
 
-const SAME = 20; // characters
 
 export const isLive = false;
 export const load = (id) => get(`turns/${encodeURIComponent(id)}`);
@@ -33,14 +32,10 @@ function miss({ miss, advice, window }) {
   ];
 }
 
-// Only what precedes the first stretch that both texts have again is marked.
-function diff({ before, was, now }) {
-  const resumes = (at) => (at + SAME <= was.length ? now.indexOf(was.slice(at, at + SAME)) : -1);
-  const end = [...Array(was.length).keys()].find((at) => resumes(at) >= 0) ?? was.length;
-  const side = (title, tag, text, end) =>
-    el("pre", {}, el("b", {}, title), "…", before, el(tag, {}, text.slice(0, end)), text.slice(end), "…");
-  return el("div", { class: "difference" },
-    side("Before", "del", was, end), side("Now", "ins", now, end < was.length ? resumes(end) : now.length));
+function diff({ before, was, now, after }) {
+  const side = (title, tag, text) =>
+    el("pre", {}, el("b", {}, title), "…", before, text && el(tag, {}, text), after, "…");
+  return el("div", { class: "difference" }, side("Before", "del", was), side("Now", "ins", now));
 }
 
 const changes = (listed) =>

@@ -98,6 +98,14 @@ class TestHybrid:
             before = reply.prompt
         assert "10:03" in window_of(client, protocol)
 
+    def test_the_state_before_floating_text_is_kept(self, client):
+        """It is long, so that the end of the prompt is blocks away."""
+        for word in ("old", "new"):
+            system = f"Be brief.\n<notes>\n{f'{word} ' * 3 * int(client.block)}\n</notes>"
+            made = body("chat", "Float" + " word" * 1500, system=system, tokens=1, **OFF)
+            reply = send(client, "chat", made | {"warmline": {"volatile": ["(?s)<notes>.*</notes>"]}})
+        assert reply.cached > 1500 - client.block
+
     def test_a_growing_conversation_has_vllms_own_tokens(self, client):
         made = request("chat", "Plain", [picture("red", (64, 300))], return_token_ids=True)
         ours, stock = (

@@ -1,0 +1,116 @@
+"""Compares two texts sentence by sentence. Nothing here depends on what the words are."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from rapidfuzz.distance import Indel, Postfix, Prefix
+
+BULLET = r"(?:[-*+•]|\d{1,3}[.)]|\[.\])[^\S\n]"
+_UNIT = re.compile(
+    rf"(?m)(?:^[^\S\n]*+(?:{BULLET})?)?"
+    r"(?:^\[[^\]\n]{4,80}\](?= )|^<(\w[\w-]*+)>.{0,200}?</\1>"
+    r"|\S(?:[^\n.!?。！？]++|[.!?](?! ))*+[.!?。！？]?)"
+)
+_WORD = re.compile(r"\d+|[\u2e80-\ud7ff]|[^\W\d\u2e80-\ud7ff]+")
+_MAX_PAIRS = 1 << 26  # of items that are set against each other; more than that differ as a whole
+
+Side = Literal["both", "old", "new"]
+
+
+class Unit(NamedTuple):
+    """A line, or a sentence of one. A stamp in brackets or tags that opens a line is one too."""
+
+    text: str
+    start: int
+    breaks: int  # before it: 0 within a line, 1 at a new line, and 2 at a new paragraph
+    side: Side = "both"  # of a diff
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+
+def units_of(text: str) -> list[Unit]:
+    units, end = [], 0
+    for match in _UNIT.finditer(text):
+        breaks = min(text.count("\n", end, match.start()), 2) if end else 2
+        units.append(Unit(match[0].rstrip(), match.start(), breaks))
+        end = match.end()
+    return units
+
+
+def spelled(units: Sequence[Unit]) -> str:
+    return "".join((" ", "\n", "\n\n")[unit.breaks] + unit.text for unit in units).strip()
+
+
+class Diff:
+    """Two texts as one list of units, each with its side. A hunk is a range of those that aren't in both."""
+
+    def __init__(self, old: str, new: str) -> None:
+        self.old, self.new = old, new
+        self.olds, self.news = units_of(old), units_of(new)
+        self.units: list[Unit] = []
+        self.hunks: list[range] = []
+        self._starts: dict[range, tuple[int, int]] = {}  # of each hunk, among `olds` and among `news`
+        for is_same, olds, news in _aligned(*([one.text for one in own] for own in (self.olds, self.news))):
+            first = len(self.units)
+            if is_same:
+                self.units += self.news[news.start : news.stop]
+                continue
+            self.units += [self.olds[at]._replace(side="old") for at in olds]
+            self.units += [self.news[at]._replace(side="new") for at in news]
+            self.hunks.append(range(first, len(self.units)))
+            self._starts[self.hunks[-1]] = olds.start, news.start
+
+    def side(self, part: range, side: Side) -> list[Unit]:
+        """The units of a part, as one of the texts has them."""
+        return [unit for unit in self.units[part.start : part.stop] if unit.side in ("both", side)]
+
+    def own(self, hunk: range, side: Side) -> list[Unit]:
+        """Those of `side` that did not merely move."""
+        return [unit for unit in self.side(hunk, side) if unit.text not in self._moved]
+
+    def ends_before(self, hunk: range) -> tuple[int, int]:
+        """Where the unit before a hunk ends, in the old text and in the new."""
+        old, new = self._starts[hunk]
+        return (self.olds[old - 1].end, self.news[new - 1].end) if old and new else (0, 0)
+
+    @cached_property
+    def is_alike(self) -> bool:
+        """Whether most of the old words are still there."""
+        old, new = _WORD.findall(self.old), _WORD.findall(self.new)
+        return 2 * sum(len(kept) for is_same, kept, _ in _aligned(old, new) if is_same) > len(old)
+
+    @cached_property
+    def _moved(self) -> set[str]:
+        changed = [unit for hunk in self.hunks for unit in self.units[hunk.start : hunk.stop]]
+        gone, come = ([unit.text for unit in changed if unit.side == side] for side in ("old", "new"))
+        return set(gone).intersection(come)
+
+
+def _aligned(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[bool, range, range]]:
+    """Stretches that are the same and that differ, in turn, by a longest common subsequence."""
+    numbers: dict[str, int] = {}
+    first, second = ([numbers.setdefault(one, len(numbers)) for one in own] for own in (old, new))
+    if (
+        len(first) * len(second) > _MAX_PAIRS
+        and (
+            max(len(first), len(second))
+            - Prefix.similarity(first, second)
+            - Postfix.similarity(first, second)
+        )
+        ** 2
+        > _MAX_PAIRS
+    ):
+        yield False, range(len(old)), range(len(new))
+        return
+    for is_same, group in groupby(Indel.opcodes(first, second), lambda step: step.tag == "equal"):
+        steps = list(group)
+        yield (
+            is_same,
+            range(steps[0].src_start, steps[-1].src_end),
+            range(steps[0].dest_start, steps[-1].dest_end),
+        )
