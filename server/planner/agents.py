@@ -21,6 +21,7 @@ class _Agent:
 
     weights: Mapping[int, int]  # by the hash of each line and tool
     places: tuple[Place, ...]  # the newest first
+    noted: frozenset[Place]  # those of them that have never cost a miss
 
 
 class Agents:
@@ -29,15 +30,18 @@ class Agents:
     def __init__(self) -> None:
         self._agents: defaultdict[str, list[_Agent]] = defaultdict(list)
 
-    def places(self, tenant: str, head: Head) -> frozenset[Place]:
-        agent = self._find(tenant, head, ())
-        return frozenset(agent.places if agent else ())
+    def places(self, tenant: str, head: Head, with_noted: bool) -> frozenset[Place]:
+        if (agent := self._find(tenant, head, ())) is None:
+            return frozenset()
+        return frozenset(agent.places).difference(() if with_noted else agent.noted)
 
-    def learn(self, tenant: str, head: Head, places: Collection[Place]) -> None:
-        known = self._find(tenant, head, places)
-        all_places = tuple(dict.fromkeys([*places, *(known.places if known else ())]))[:MAX_PLACES]
+    def learn(self, tenant: str, head: Head, places: frozenset[Place], were_noted: bool) -> None:
+        known = self._find(tenant, head, places) or _Agent({}, (), frozenset())
+        noted = known.noted | places.difference(known.places) if were_noted else known.noted - places
+        all_places = tuple(dict.fromkeys([*places, *known.places]))[:MAX_PLACES]
+        agent = _Agent(_weights(head, all_places), all_places, noted.intersection(all_places))
         others = (one for one in self._agents[tenant] if one is not known)
-        self._agents[tenant] = [_Agent(_weights(head, all_places), all_places), *others][:MAX_AGENTS]
+        self._agents[tenant] = [agent, *others][:MAX_AGENTS]
 
     def _find(self, tenant: str, head: Head, new: Collection[Place]) -> _Agent | None:
         whole = _weights(head, ()) if self._agents.get(tenant) else {}

@@ -126,11 +126,11 @@ class Match:
             hunks = revision.withdrawing if only_withdrawn and self._is_vouched else revision.replacing
             moved = {hunk: place for hunk in hunks if (place := self._destination(revision, hunk))}
             yield from () if self._is_vouched else moved.values()
+            # A first question that is also the latest may keep its state, or hand it on to the next.
             is_latest = not any(map(may_change, self.lifted.history[at + 1 :]))
             is_later = any(one.role == "assistant" for one in self.shown[:at])
-            yield from _places(
-                revision, [one for one in hunks if one not in moved], LATEST if is_latest and is_later else at
-            )
+            for message in {LATEST if is_latest else at, LATEST if is_latest and is_later else at}:
+                yield from _places(revision, [one for one in hunks if one not in moved], message)
 
     @cached_property
     def _head(self) -> Revision:

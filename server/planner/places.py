@@ -50,27 +50,27 @@ class Place:
 
 
 def places_of(diff: Diff, block: range, message: int) -> set[Place]:
-    """The block by its own beginning and by its neighbours, as far as those find it in both texts.
+    """The block by its beginning and by its neighbours, if those find just that in both texts.
 
     Another conversation has other neighbours, and a block with no label has nothing else.
     """
     sides = [(diff.olds, diff.side(block, "old")), (diff.news, diff.side(block, "new"))]
+    rest = [unit for at, unit in enumerate(diff.units) if at not in block and unit.side != "old"]
 
     def fits(place: Place) -> bool:
         found = ([units[at].text for at in place.find(units)] for units, _ in sides)
-        return all(texts == [unit.text for unit in own] for texts, (_, own) in zip(found, sides, strict=True))
+        return not place.find(rest) and all(
+            texts == [unit.text for unit in own] for texts, (_, own) in zip(found, sides, strict=True)
+        )
 
     around = [block.start - 1, block.stop]
     after, until = (hash(diff.units[at].text) if 0 <= at < len(diff.units) else _EDGE for at in around)
     by_lead = next(filter(fits, by_beginning([own for _, own in sides if own], message, after)), None)
-    places = {by_lead} if by_lead else set()
-    # What stands between the neighbours of a single field may be anything, and large.
-    is_field = by_lead and by_lead.through is None and not by_lead.items
-    if not (is_field or after == until == _EDGE) and fits(
-        between := Place(message, after=after, until=until)
-    ):
-        places.add(between)
-    return places
+    # A user's words have other neighbours each time, and what comes between a field's may be anything.
+    if by_lead and (message != HEAD or (by_lead.through is None and not by_lead.items)):
+        return {by_lead}
+    between = Place(message, after=after, until=until)
+    return {*filter(None, [by_lead]), *([between] if {after, until} != {_EDGE} and fits(between) else [])}
 
 
 def by_beginning(forms: Sequence[Sequence[Unit]], message: int, after: int | None = None) -> Iterator[Place]:

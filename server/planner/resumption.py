@@ -160,7 +160,7 @@ class Drafter:
             view = replace(view, before=before, position=annotator.position)
         for is_head, floating in self._floating:
             if floating.text != (old := view.floating.get(is_head, Floating())).text:
-                note = self._floated(floating, is_head, bool(old.text), annotator)
+                note = self._floated(floating, is_head, old, annotator)
                 view = replace(
                     view,
                     notes=(*view.notes, note),
@@ -171,15 +171,21 @@ class Drafter:
                 )
         return view
 
-    def _floated(self, floating: Floating, is_head: bool, replaces: bool, annotator: Annotator) -> Note:
+    def _floated(self, floating: Floating, is_head: bool, old: Floating, annotator: Annotator) -> Note:
         """It ends the newest question, if there is one. A copy that goes again takes no budget."""
         history, position = self.lifted.history, annotator.position
         joins = position < len(history) and history[position].role == "user"
         text = notes.values_note([floating.text], not is_head)
-        if joins:
+        replaced = (
+            list(notes.replacements(Revision(old.text, floating.text))) if old.where == floating.where else []
+        )
+        if replaced:  # the old copy stays
+            added = (text for _, text in notes.additions(Revision(old.text, floating.text)))
+            text, joins = notes.values_note([*replaced, *added], not is_head), False
+        elif joins:
             text, position = notes.reminder(floating.text) if is_head else floating.text, position + 1
         change = Change(ChangeKind.TEXT_FLOATED, floating.where)
-        return Note(position, text, change, self.count(text) if replaces else 0, joins)
+        return Note(position, text, change, self.count(text) if old.text else 0, joins)
 
     def _blocking_float(self, view: View, match: Match) -> bool:
         """Whether floating text has an old copy that must go. One that is far back may stay, given proof."""
@@ -190,13 +196,12 @@ class Drafter:
                 return True
             if view.note_tokens + len(new.text) // 2 > self.settings.note_tokens:
                 return True
-            if old.where == new.where or is_head:  # else the block has moved on to a new message
-                behind = match.shown[view.floated_at(old.where) :]
-                is_near = (
-                    sum(len(one.text) + len(one.reasoning) + len(repr(one.calls)) for one in behind) // 4
-                )
-                if is_near < self.settings.refloat_tokens or Revision(old.text, new.text).withdrawing:
-                    return True
+            has_moved = old.where != new.where and not is_head  # on to a new message
+            behind = match.shown[view.floated_at(old.where) :]
+            size = sum(len(one.text) + len(one.reasoning) + len(repr(one.calls)) for one in behind) // 4
+            is_near = size < self.settings.refloat_tokens and not any(one.media for one in behind)
+            if not has_moved and (is_near or Revision(old.text, new.text).withdrawing):
+                return True
         return False
 
     @property

@@ -60,7 +60,7 @@ class Strategy:
         for match in latest:
             if match.kept == match.entry.length and (draft := self._resumed(match, may_step_back=False)):
                 if _keeps_changing(draft):
-                    self._learn(match, only_withdrawn=False)
+                    self._learn(match, only_withdrawn=False, were_noted=True)
                 yield draft, match
 
         # 2. Something has to go, and all before it stays. If it is a client's state, it floats from now on.
@@ -119,15 +119,19 @@ class Strategy:
             return True
         return match.is_exact and self._agents_places <= match.entry.view.places
 
-    def _learn(self, match: Match, only_withdrawn: bool) -> frozenset[Place]:
+    def _learn(self, match: Match, only_withdrawn: bool, were_noted: bool = False) -> frozenset[Place]:
         places = frozenset(match.places(only_withdrawn) if self._is_stable else ())
         if places and self.learns:
-            self.known.agents.learn(self._tenant, self.lineage.head, places)
+            self.known.agents.learn(self._tenant, self.lineage.head, places, were_noted)
         return places
 
     @cached_property
     def _agents_places(self) -> frozenset[Place]:
-        return self.known.agents.places(self._tenant, self.lineage.head) if self._is_stable else frozenset()
+        """In a tool loop floating costs an exchange at each change, so with a header notes go on serving."""
+        if not self._is_stable:
+            return frozenset()
+        head, has_header = self.lineage.head, bool(self.lineage.turn.session)
+        return self.known.agents.places(self._tenant, head, with_noted=not (has_header and head.tools))
 
     def _match(self, entry: Entry, more: Collection[Place] = ()) -> Match:
         return Match(self.lineage, entry, self._lift(entry.view.places.union(more)))

@@ -207,7 +207,7 @@ def test_floating_text_is_there_once_and_costs_only_the_exchange_after_it(model,
         session.history[0] = Message("user", (task + state * (not in_head),))
         session.turn(calls)
         session.assert_each_once()
-        assert re.findall(r"\nBranch: b\dx", session.text) == [state]
+        assert re.findall(r"Branch: b\dx", session.text) == [state.strip()]
         cached = session.renderer.codec.decode(session.plan.tokens[: session.cached])
         assert number not in (1, 2, 3) or task.rstrip(".") in cached
 

@@ -108,6 +108,7 @@ class TestHybrid:
 
     def test_a_growing_conversation_has_vllms_own_tokens(self, client):
         made = request("chat", "Plain", [picture("red", (64, 300))], return_token_ids=True)
+        made["messages"][0]["content"] = "Be brief."
         ours, stock = (
             client.post(PATHS["chat"], json=made | more).json() for more in ({}, {"return_prompt_text": True})
         )
@@ -134,9 +135,10 @@ class TestHybrid:
             message["reasoning"] = "A thought."
         end = client.post("/tokenize", json={"prompt": "</think>"}).json()["tokens"][0]
         made |= {"max_tokens": 4, "logit_bias": {str(end): 100}, "temperature": 0}
-        session = {"x-session-id": "think"}
+        session, ahead = {"x-session-id": "think"}, "warmline_prefilled_ahead_tokens_total"
+        before = gauge(client, ahead)
         reply = client.post(PATHS["chat"], json=made, headers=session).json()["choices"][0]["message"]
-        eventually(lambda: gauge(client, "warmline_prefilled_ahead_tokens_total") > 1500)
+        eventually(lambda: gauge(client, ahead) > before + 1500)
         made["messages"] += [reply, {"role": "user", "content": "Thanks. And now?"}]
         following = send(client, "chat", made, headers=session)
         assert following.prompt - following.cached < client.block + 64

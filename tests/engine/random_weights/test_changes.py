@@ -11,6 +11,9 @@ from support.shapes import RULES, SHAPES, dressed
 
 pytestmark = pytest.mark.slow
 
+REPORTS = "git-status memory-reordered rag-in-system thousands-separator".split()
+REPORTS += ["ids-without-session", "goose-clock-in-user"]
+
 
 def conversation(client, shape, agent, start, headers, calls):
     """Ten turns. Each gives its reply's body."""
@@ -45,7 +48,7 @@ def test_a_shape_costs_its_agent_one_miss_at_most(client, shape, way):
     for number in range(2):
         headers = {"x-session-id": token_hex(8)} if way == "a header" else {}
         replies = list(conversation(client, SHAPES[shape], agent, 3 * number, headers, way == "calls"))
-        assert sum(bool(one["warmline"]["miss"]) for one in replies[1:]) <= (number == 0)
+        assert len([one["warmline"] for one in replies[1:] if one["warmline"]["miss"]]) <= (number == 0)
         usages = [one["usage"] for one in replies]
         lost = [
             old["prompt_tokens"] - new["prompt_tokens_details"]["cached_tokens"]
@@ -83,7 +86,7 @@ def test_of_a_billing_line_only_the_header_goes(client, protocol, gap):
 
 @pytest.mark.parametrize(
     "name",
-    "git-status memory-reordered rag-in-system thousands-separator ids-without-session goose-clock-in-user".split(),
+    REPORTS,
 )
 def test_a_reported_change_misses_once_and_then_floats(client, data, name):
     first, second = (
