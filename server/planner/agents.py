@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from warmline.server.planner.floating import lift
 from warmline.server.planner.parts import EMPTIED
-from warmline.server.planner.places import Place
+from warmline.server.planner.places import MAX_PLACES, Place
 from warmline.server.planner.view import Head
 
 MAX_AGENTS = 32  # for each tenant
-MAX_PLACES = 16  # for each agent
 
 _TOOL = 200  # characters of text that a tool counts for
 

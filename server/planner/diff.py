@@ -15,7 +15,8 @@ _UNIT = re.compile(
     r"|\S(?:[^\n.!?。！？]++|[.!?](?! ))*+[.!?。！？]?)"
 )
 _WORD = re.compile(r"\d+|[\u2e80-\ud7ff]|[^\W\d\u2e80-\ud7ff]+")
-_MAX_PAIRS = 1 << 26  # of items that are set against each other; more than that differ as a whole
+# Past these, all between the first difference and the last is one hunk.
+_MAX_PAIRS, _MAX_STRETCHES = 1 << 26, 512
 
 Side = Literal["both", "old", "new"]
 
@@ -55,7 +56,7 @@ class Diff:
         self.units: list[Unit] = []
         self.hunks: list[range] = []
         self._starts: dict[range, tuple[int, int]] = {}  # of each hunk, among `olds` and among `news`
-        for is_same, olds, news in _aligned(*([one.text for one in own] for own in (self.olds, self.news))):
+        for is_same, olds, news in _aligned([one.text for one in self.olds], [one.text for one in self.news]):
             first = len(self.units)
             if is_same:
                 self.units += self.news[news.start : news.stop]
@@ -82,7 +83,9 @@ class Diff:
     def is_alike(self) -> bool:
         """Whether most of the old words are still there."""
         old, new = _WORD.findall(self.old), _WORD.findall(self.new)
-        return 2 * sum(len(kept) for is_same, kept, _ in _aligned(old, new) if is_same) > len(old)
+        return 2 * sum(
+            len(kept) for is_same, kept, _ in _aligned(old, new, len(old) * 3 + 1) if is_same
+        ) > len(old)
 
     @cached_property
     def _moved(self) -> set[str]:
@@ -91,26 +94,21 @@ class Diff:
         return set(gone).intersection(come)
 
 
-def _aligned(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[bool, range, range]]:
+def _aligned(
+    old: Sequence[str], new: Sequence[str], most: int = _MAX_STRETCHES
+) -> Iterator[tuple[bool, range, range]]:
     """Stretches that are the same and that differ, in turn, by a longest common subsequence."""
     numbers: dict[str, int] = {}
     first, second = ([numbers.setdefault(one, len(numbers)) for one in own] for own in (old, new))
-    if (
-        len(first) * len(second) > _MAX_PAIRS
-        and (
-            max(len(first), len(second))
-            - Prefix.similarity(first, second)
-            - Postfix.similarity(first, second)
-        )
-        ** 2
-        > _MAX_PAIRS
-    ):
-        yield False, range(len(old)), range(len(new))
+    start = Prefix.similarity(first, second)
+    end = Postfix.similarity(first[start:], second[start:])
+    olds, news = (range(start, len(own) - end) for own in (first, second))
+    steps = Indel.opcodes(first, second) if len(olds) * len(news) <= _MAX_PAIRS else None
+    if steps is None or len(steps) > most:
+        yield True, range(start), range(start)
+        yield False, olds, news
+        yield True, range(olds.stop, len(old)), range(news.stop, len(new))
         return
-    for is_same, group in groupby(Indel.opcodes(first, second), lambda step: step.tag == "equal"):
-        steps = list(group)
-        yield (
-            is_same,
-            range(steps[0].src_start, steps[-1].src_end),
-            range(steps[0].dest_start, steps[-1].dest_end),
-        )
+    for is_same, group in groupby(steps, lambda step: step.tag == "equal"):
+        run = list(group)
+        yield is_same, range(run[0].src_start, run[-1].src_end), range(run[0].dest_start, run[-1].dest_end)

@@ -37,7 +37,7 @@ def kin_of(ledger: Ledger, lineage: Lineage, match: Callable[[Entry], Match]) ->
     # A window that slides resembles an older turn of its own.
     longest = max((one.entry.length for one in others if one.entry in traced), default=0)
     others = [one for one in others if one.entry in traced or one.entry.length >= longest]
-    others.sort(key=lambda one: not (one.goes_on and one.holds_state))
+    others.sort(key=lambda one: (not (one.goes_on and one.holds_state), one.distance if one.goes_on else 0))
     return Kin(others[:1] or parents, others + own, parent)
 
 

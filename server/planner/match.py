@@ -9,7 +9,7 @@ from warmline.server.planner.floating import Lifted
 from warmline.server.planner.ledger import Entry, Lineage
 from warmline.server.planner.memory import unchain
 from warmline.server.planner.parts import may_change, text_of
-from warmline.server.planner.places import HEAD, LATEST, Place, by_beginning, places_of
+from warmline.server.planner.places import HEAD, LATEST, MAX_PLACES, Place, by_beginning, places_of
 from warmline.server.planner.revision import Revision
 from warmline.server.turn import Message
 
@@ -66,6 +66,11 @@ class Match:
     @cached_property
     def holds_state(self) -> bool:
         return all(self.is_state(at, revision) for at, revision in self.revisions.items())
+
+    @property
+    def distance(self) -> int:
+        """The sentences of the history that differ."""
+        return sum(len(hunk) for revision in self.revisions.values() for hunk in revision.hunks)
 
     @cached_property
     def kept(self) -> int:
@@ -158,13 +163,11 @@ class Match:
         ]
 
     def _destination(self, revision: Revision, hunk: range) -> Place | None:
-        if revision.side(hunk, "new"):
+        if revision.side(hunk, "new") or len(revision.hunks) > MAX_PLACES:
             return None
-        block = revision.side(hunk, "old")
+        block = [unit._replace(side="both") for unit in revision.side(hunk, "old")]
         for place in by_beginning([block], LATEST):
-            is_whole = [revision.olds[at].text for at in place.find(revision.olds)] == [
-                one.text for one in block
-            ]
+            is_whole = [revision.olds[at] for at in place.find(revision.olds)] == block
             if is_whole and not place.find(revision.news) and any(map(place.find, self._newest)):
                 return place
         return None
@@ -183,6 +186,6 @@ def _may_become(old: Message, new: Message) -> bool:
 
 def _places(revision: Revision, hunks: Sequence[range], message: int) -> Iterator[Place]:
     """A rule that is simply gone marks no place."""
-    for block in revision.blocks(hunks, with_neighbours=message == HEAD):
+    for block in revision.blocks(hunks, with_neighbours=message == HEAD)[:MAX_PLACES]:
         if revision.side(block, "new") or revision.keeps_its_name(block):
             yield from places_of(revision, block, message)

@@ -9,6 +9,7 @@ from warmline.server.planner.blocks import Outline
 from warmline.server.planner.diff import Diff, Unit
 
 HEAD, LATEST = -1, -2  # in place of a message's index: the instructions; the last user message that has it
+MAX_PLACES = 16  # for each agent
 
 _EDGE = hash("")  # stands for the text's beginning or end, since no unit is empty
 _LEAD = re.compile(r".*?(?:[^\W\d]\W{0,2}[:：=>]|0)")

@@ -6,8 +6,6 @@ from functools import cached_property
 from warmline.server.planner.blocks import Outline, is_named
 from warmline.server.planner.diff import Diff
 
-_MAX_HUNKS = 256  # more than this is a rewrite
-
 
 class Revision(Diff):
     """A diff whose hunks add text, replace it, or withdraw it with nothing in its place."""
@@ -31,8 +29,6 @@ class Revision(Diff):
     @cached_property
     def is_rewrite(self) -> bool:
         """Most of the text is gone, and no label says that it was a changing part."""
-        if len(self.hunks) > _MAX_HUNKS:
-            return True
         gone = [sum(len(unit.text) for unit in self.own(hunk, "old")) for hunk in self.replacing]
         if 2 * sum(gone) <= len(self.old.strip()) or self.is_alike:
             return False
