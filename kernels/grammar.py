@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from warmline.kernels import syntax
@@ -18,6 +20,7 @@ _HEX = "[0-9a-fA-F]"
 _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _UNICODE = rf"u(?:[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{_PAIR})"
 _CHARACTERS = rf'(?:{_PLAIN}|\\(?:["\\/bfnrt]|{_UNICODE}))*'
+_FEW = 64
 _MAX_DIGITS = 15  # what a double holds exactly, so that a client's parser sees the number that we checked
 
 
@@ -128,6 +131,7 @@ class RangeNode(Node):
     low: Fraction | None
     high: Fraction | None
     integer: bool
+    step: Fraction | None = None
     start = ""
 
     def expand(self, text: str) -> Iterator[tuple[Item, ...]]:
@@ -138,7 +142,11 @@ class RangeNode(Node):
                 yield literal.item, (self, text + character)
 
     def _meets(self, low: Fraction, high: Fraction) -> bool:
-        return (self.low is None or high >= self.low) and (self.high is None or low <= self.high)
+        low, high = (
+            low if self.low is None else max(low, self.low),
+            high if self.high is None else min(high, self.high),
+        )
+        return (-(-low // self.step) * self.step if self.step else low) <= high
 
     def _can_grow(self, text: str) -> bool:
         match = _NUMBER_PREFIX.fullmatch(text)
@@ -175,8 +183,33 @@ def _bound(bound: tuple[str, bool] | None, inward: int, integer: bool) -> Fracti
     return -(-value // grain) * grain * inward
 
 
-def number_range(low: tuple[str, bool] | None, high: tuple[str, bool] | None, integer: bool) -> RangeNode:
-    return RangeNode(_bound(low, 1, integer), _bound(high, -1, integer), integer)
+def number_range(
+    low: tuple[str, bool] | None, high: tuple[str, bool] | None, integer: bool, step: str | None = None
+) -> RangeNode:
+    grain = _grain(integer)
+    writable = (Fraction(step) / grain).numerator * grain if step else None  # the least multiple of both
+    return RangeNode(_bound(low, 1, integer), _bound(high, -1, integer), integer, writable)
+
+
+def _choices(grammar: Grammar) -> Iterator[Grammar]:
+    part = syntax.from_json(grammar) if isinstance(grammar, list) else grammar
+    if isinstance(part, syntax.Alt):
+        yield from (choice for inner in part.parts for choice in _choices(inner))
+    else:
+        yield part
+
+
+def _trie(texts: list[bytes], depth: int = 0) -> list[tuple[Node, ...]]:
+    """An automaton follows only so many readings, so many texts share their beginnings."""
+    if len(texts) <= _FEW or depth > _FEW:
+        return [(LiteralNode(text),) if text else () for text in texts]
+    ways: list[tuple[Node, ...]] = []
+    for first, group in groupby(sorted(set(texts)), lambda text: text[:1]):
+        same = list(group)
+        shared = commonprefix(same) or b""  # noqa: RUF071 (not paths)
+        rest = AltNode(_trie([text[len(shared) :] for text in same], depth + 1))
+        ways.append((LiteralNode(shared), rest) if first else ())
+    return ways
 
 
 def build(grammar: Grammar, rules: dict[str, AltNode] | None = None) -> Node:
@@ -188,16 +221,18 @@ def build(grammar: Grammar, rules: dict[str, AltNode] | None = None) -> Node:
             return LiteralNode(text.encode()) if text else AltNode([()])
         case syntax.Seq(parts=parts):
             return AltNode([tuple(map(sub, parts))])
-        case syntax.Alt(parts=parts):
-            return AltNode([(sub(part),) for part in parts])
+        case syntax.Alt():
+            choices = list(_choices(grammar))
+            texts = _trie([one.encode() for one in choices if isinstance(one, str)])
+            return AltNode([*texts, *((sub(one),) for one in choices if not isinstance(one, str))])
         case syntax.Repeat(body, between, least, most):
             return RepeatNode(sub(body), sub(between), least, most)
         case syntax.Bag(members, other, between):
             required = sum(1 << index for index, (_, needed) in enumerate(members) if needed)
             nodes = [sub(member) for member, _ in members]
             return BagNode(nodes, required, sub(other) if other else None, sub(between))
-        case syntax.Range(low, high, integer):
-            return number_range(low, high, integer)
+        case syntax.Range(low, high, integer, step):
+            return number_range(low, high, integer, step)
         case syntax.Characters(least, most):
             return LexemeNode(_regex(_CHARACTERS), Progress(0, least, most))
         case syntax.Key(names):
@@ -206,8 +241,8 @@ def build(grammar: Grammar, rules: dict[str, AltNode] | None = None) -> Node:
             return LexemeNode(_regex(f"{_PLAIN}*"), Progress(banned=banned))
         case syntax.Regex(pattern):
             return LexemeNode(_regex(pattern), Progress())
-        case syntax.Dfa(dump):
-            return LexemeNode(_load(dump), Progress())
+        case syntax.Dfa(dump, least, most):
+            return LexemeNode(_load(dump), Progress(0, least, most))
         case syntax.Scan(until, avoid, anchored):
             return LexemeNode(_scan(until, tuple(avoid), anchored), Progress())
         case syntax.Piece(text=text):

@@ -49,6 +49,7 @@ class Range:
     low: tuple[str, bool] | None  # as decimal text, and whether it is exclusive
     high: tuple[str, bool] | None
     integer: bool
+    step: str | None = None  # of which it is a multiple
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class Dfa:
     """A lexeme that is already compiled, from `Lexeme.dumps`."""
 
     dump: str
+    # Counts of characters, for a lexeme that repeats one, and so is final just between two.
+    least: int = 0
+    most: int | None = None
 
 
 @dataclass(frozen=True)

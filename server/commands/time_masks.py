@@ -1,4 +1,4 @@
-"""`warmline bench masks`: what a mask costs, beside xgrammar as vLLM uses it and plain outlines-core."""
+"""`warmline bench masks`: what a mask costs, beside xgrammar, llguidance and plain outlines-core."""
 
 import argparse
 import json
@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import llguidance.hf
+import llguidance.torch
 import numpy as np
 import outlines_core
 import torch
@@ -90,6 +92,35 @@ class XGrammar:
         return start
 
 
+class LLGuidance:
+    """llguidance as a `Library`: a Lark grammar of free text and calls, as its structural tags make."""
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, mask: torch.Tensor) -> None:
+        self._tokenizer, self._mask = llguidance.hf.from_tokenizer(tokenizer), mask
+        self._is_token = len(tokenizer.encode("<tool_call>")) == 1
+
+    def compile(self, tools: Sequence[Tool]) -> Callable[[], Matcher]:
+        # It matches an added token only by its id, so the closing one is a part of its own.
+        ends = (
+            ('"}\\n" </tool_call>', "<tool_call>") if self._is_token else (json.dumps(_END), '"<tool_call>"')
+        )
+        begins = (json.dumps(_BEGIN.format(tool.name).removeprefix("<tool_call>")) for tool in tools)
+        calls = [
+            f"{begin} %json {json.dumps(tool.parameters)}" for begin, tool in zip(begins, tools, strict=True)
+        ]
+        grammar = f"start: (TEXT {ends[1]} call {ends[0]})* TEXT\nTEXT: /(.|\\n)*/\ncall: {' | '.join(calls)}"
+
+        def start() -> Matcher:
+            matcher = llguidance.LLMatcher(self._tokenizer, grammar)
+            if matcher.is_error():
+                raise ValueError(matcher.get_error())
+            return lambda: llguidance.torch.fill_next_token_bitmask(
+                matcher, self._mask
+            ), matcher.consume_token
+
+        return start
+
+
 class Outlines:
     """outlines-core as a `Library`: one regex for all tools, with no free text before a call."""
 
@@ -140,6 +171,7 @@ def run(argv: Sequence[str]) -> None:
         for name, kind, repeats in (
             ("Warmline", Ours, (10, 20)),
             ("xgrammar", XGrammar, (10, 5)),
+            ("llguidance", LLGuidance, (10, 5)),
             ("outlines-core", Outlines, (1, 1)),
         )
     }

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from functools import lru_cache
 
+from cachetools import LRUCache
+
 from warmline.kernels.automaton import Automaton
 from warmline.kernels.grammar import build
 from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Scan, Seq, piece
@@ -38,7 +40,7 @@ class MaskCompiler:
         self.format = call_format
         self._patterns = patterns or PatternCompiler()
         self._deadline = 0.0
-        self._schema = lru_cache(maxsize=4096)(self._compile_schema)
+        self._schemas: LRUCache[tuple[str, bool, bool], Compiled] = LRUCache(4096)
 
     def compile(
         self,
@@ -110,10 +112,17 @@ class MaskCompiler:
             )
         return compiled.grammar
 
-    def _compile_schema(self, schema: str, closed: bool, arguments: bool) -> Compiled:
+    def _schema(self, schema: str, closed: bool, arguments: bool) -> Compiled:
+        """What one request had no time for is not held against the next."""
+        if known := self._schemas.get(key := (schema, closed, arguments)):
+            return known
         tags, quote = (self.format.tags, self.format.quote) if arguments else (None, "")
-        parsed = json.loads(schema)
-        return compile_schema(parsed, self._patterns, self._deadline, closed=closed, tags=tags, quote=quote)
+        compiled = compile_schema(
+            json.loads(schema), self._patterns, self._deadline, closed=closed, tags=tags, quote=quote
+        )
+        if not compiled.is_hurried:
+            self._schemas[key] = compiled
+        return compiled
 
     def _open_call(self, prefill: str) -> str:
         """The end of a prefill, from where a call begins or may be beginning."""

@@ -18,7 +18,11 @@ class Notation:
     """JSON. The others say where they differ."""
 
     comma: ClassVar[Grammar] = spaced(",~")
-    is_raw = False  # a string is any text up to its end, so nothing can bound it
+    is_raw = False  # a string is bare text up to `end`
+
+    @property
+    def end(self) -> str:
+        return ""
 
     @property
     def inner(self) -> "Notation":
@@ -26,7 +30,19 @@ class Notation:
         return self
 
     def string(self, inside: Grammar) -> Grammar:
-        return Seq('"', inside, '"')
+        return self.bare(Scan(self.end)) if self.is_raw else Seq('"', inside, '"')
+
+    def bare(self, through_end: Grammar) -> Grammar:
+        """A raw string, from a grammar of its text with its end."""
+        return through_end
+
+    def strings(self, values: list[str]) -> Grammar:
+        """Any one of them, as texts that a trie can hold."""
+        return (
+            self.bare(Alt(*(one + self.end for one in values)))
+            if self.is_raw
+            else Alt(*map(self.exactly, values))
+        )
 
     def whole(self, value: Grammar) -> Grammar:
         """Anything but a string, with what has to stand around it."""
@@ -83,8 +99,12 @@ class Quoted(Notation):
     quote: str
     is_raw = True
 
-    def string(self, inside: Grammar) -> Grammar:
-        return Seq(self.quote, Scan(self.quote))
+    @property
+    def end(self) -> str:
+        return self.quote
+
+    def bare(self, through_end: Grammar) -> Grammar:
+        return Seq(self.quote, through_end)
 
     def exactly(self, value: Any) -> Grammar:
         if isinstance(value, dict | list):
@@ -141,8 +161,12 @@ class Bare(Notation):
     def inner(self) -> Notation:
         return JSON
 
-    def string(self, inside: Grammar) -> Grammar:
-        return Seq(spaced(self.tags.value_start), Scan(self.tags.value_end))
+    @property
+    def end(self) -> str:
+        return self.tags.value_end
+
+    def bare(self, through_end: Grammar) -> Grammar:
+        return Seq(spaced(self.tags.value_start), through_end)
 
     def whole(self, value: Grammar) -> Grammar:
         return Seq(spaced(self.tags.json_start or self.tags.value_start), value, self.tags.value_end)
@@ -160,8 +184,9 @@ class Nested(Tagged):
 
     is_raw = True
 
-    def string(self, inside: Grammar) -> Grammar:
-        return Scan(self.tags.value_end)
+    @property
+    def end(self) -> str:
+        return self.tags.value_end
 
     def whole(self, value: Grammar) -> Grammar:
         return Seq(value, self.tags.value_end)

@@ -4,22 +4,33 @@ outlines-core has no budget of its own, and a short regex can need gigabytes.
 """
 
 import json
+import math
 import re
 import resource
 import select
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 
-from warmline.kernels.lexeme import DEAD, Lexeme, from_regex
+import psutil
+
+from warmline.kernels.lexeme import DEAD, Lexeme, from_regex, scan
 
 SECONDS = 2.0
 MEMORY_BYTES = 1 << 30
 
 _ASCII_CLASSES = {"d": "[0-9]", "D": "[^0-9]", "w": "[0-9A-Za-z_]", "W": "[^0-9A-Za-z_]", "/": "/"}
+_ONE = r"\.|\\[dDwWsS]|\[(?:\\.|[^\]\\])+\]"
+_REPEATED = re.compile(rf"\^({_ONE})(?:([*+])|\{{([0-9]{{1,9}})(,?)([0-9]{{0,9}})\}})\$")
 _ESCAPES = dict(zip(b'"\\\b\f\n\r\t', b'"\\bfnrt', strict=True))
+
+
+class OutOfTime(ValueError):
+    """A pattern was not even tried, which says nothing of the pattern."""
 
 
 class PatternCompiler:
@@ -29,26 +40,48 @@ class PatternCompiler:
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
         self._cached = lru_cache(maxsize=4096)(self._ask)
+        self._deadline = math.inf
 
-    def compile(self, pattern: str, least: int, most: int | None) -> str:
-        """A dumped lexeme for the inside of a matching JSON string. Raises ValueError with the reason."""
-        answer = self._cached(pattern, least, most)
+    def compile(
+        self,
+        pattern: str,
+        least: int,
+        most: int | None,
+        also: str = "",
+        end: str = "",
+        deadline: float = math.inf,
+    ) -> str:
+        """A dumped lexeme for the inside of a JSON string that matches `pattern`, and `also` that one.
+
+        With an `end`, it is for bare text through that end. Raises ValueError with the reason, or `OutOfTime`
+        if the pattern is new and the deadline has passed.
+        """
+        with self._lock:
+            self._deadline = deadline
+            answer = self._cached(pattern, least, most, also, end)
         if "error" in answer:
             raise ValueError(answer["error"])
         return answer["lexeme"]
 
-    def _ask(self, pattern: str, least: int, most: int | None) -> dict[str, str]:
-        with self._lock:
+    def _ask(self, *question: object) -> dict[str, str]:
+        """What it raises is not cached."""
+        if time.monotonic() > self._deadline:
+            raise OutOfTime("the request's time for compiling patterns is spent")
+        for _ in range(2):  # it may have been killed while it was idle
             process = self._process = self._process or self._start()
-            assert process.stdin and process.stdout
-            print(json.dumps([pattern, least, most]), file=process.stdin, flush=True)
-            ready, _, _ = select.select([process.stdout], [], [], SECONDS)
-            if ready and (line := process.stdout.readline()):
-                return dict(json.loads(line))
+            is_late = False
+            with suppress(OSError, psutil.Error):
+                line = _answer(process, json.dumps(question))
+                is_late = line is None
+                if line:
+                    return dict(json.loads(line))
             process.kill()
-            process.communicate()
+            with suppress(OSError):
+                process.communicate()
             self._process = None
-            return {"error": f"it takes more than {SECONDS:g} s or {MEMORY_BYTES >> 20} MB to compile"}
+            if is_late:
+                break
+        return {"error": f"it takes more than {SECONDS:g} s or {MEMORY_BYTES >> 20} MB to compile"}
 
     @staticmethod
     def _start() -> "subprocess.Popen[str]":
@@ -60,15 +93,69 @@ class PatternCompiler:
         return process
 
 
-def _compile(pattern: str, least: int, most: int | None) -> Lexeme:
+def _answer(process: "subprocess.Popen[str]", question: str) -> str | None:
+    """None once it has computed for too long. A busy machine is not held against the pattern."""
+    assert process.stdin and process.stdout
+    clock = psutil.Process(process.pid).cpu_times
+    began, latest = sum(clock()[:2]), time.monotonic() + 10 * SECONDS
+    print(question, file=process.stdin, flush=True)
+    while sum(clock()[:2]) - began < SECONDS and time.monotonic() < latest:
+        if select.select([process.stdout], [], [], 0.05)[0]:
+            return process.stdout.readline()
+    return None
+
+
+def counted(pattern: str, least: int, most: int | None) -> tuple[str, int, int | None] | None:
+    """`^x{2,9}$` as `^x*$` and its counts, which then take no states."""
+    if not (match := _REPEATED.fullmatch(pattern)):
+        return None
+    one, sign, low, comma, high = match.groups()
+    limits = [int(limit) for limit in (most, (high or None) if comma else low) if limit is not None]
+    return f"^{one}*$", max(least, int(low or sign == "+")), min(limits, default=None)
+
+
+def _compile(pattern: str, least: int, most: int | None, also: str, end: str) -> Lexeme:
+    lexeme = _intersect(_matching(pattern), _matching(also)) if also else _matching(pattern)
+    if least or most is not None:
+        lexeme = _counting(lexeme, least, most)
+    return _ended(lexeme, end) if end else _escaped(lexeme)
+
+
+def _matching(pattern: str) -> Lexeme:
     # JSON Schema's classes are ASCII and Rust's are Unicode. A pattern may match anywhere in the text.
     pattern = re.sub(r"\\(.)", lambda match: _ASCII_CLASSES.get(match[1], match[0]), pattern)
     # outlines takes no `^`. It holds for a match at the start, and fails for one further on.
     first, later = (_without_carets(pattern, stand_in) for stand_in in ("", r"[^\s\S]"))
-    lexeme = from_regex(f"(?:{first}|(?s:.)+(?:{later}))(?s:.)*")
-    if least or most is not None:
-        lexeme = _intersect(lexeme, from_regex(f"(?s:.){{{least},{'' if most is None else most}}}"))
-    return _escaped(lexeme)
+    return from_regex(f"(?:{first}|(?s:.)+(?:{later}))(?s:.)*")
+
+
+def _counting(lexeme: Lexeme, least: int, most: int | None) -> Lexeme:
+    """A character is counted at its first byte."""
+
+    def successors(place: tuple[int, int]) -> Iterator[tuple[int, tuple[int, int]]]:
+        for byte, target in lexeme.successors(place[0]):
+            count = place[1] + (byte >> 6 != 2)
+            if most is None or count <= most:
+                yield byte, (target, min(count, least) if most is None else count)
+
+    return Lexeme.explore((0, 0), successors, lambda place: lexeme.final[place[0]] and place[1] >= least)
+
+
+def _ended(lexeme: Lexeme, end: str) -> Lexeme:
+    """Its texts, each followed by the first `end`. A place also says how much of that may have come."""
+    closer = end.encode()
+
+    def successors(place: tuple[int, frozenset[int]]) -> Iterator[tuple[int, tuple[int, frozenset[int]]]]:
+        state, begun = place
+        begun |= {0} if state != DEAD and lexeme.final[state] else set()
+        for byte in range(256):
+            target = DEAD if state == DEAD else int(lexeme.edges[state, byte])
+            further = frozenset(at + 1 for at in begun if at < len(closer) and closer[at] == byte)
+            if target != DEAD or further:
+                yield byte, (target, further)
+
+    whole = Lexeme.explore((0, frozenset[int]()), successors, lambda place: len(closer) in place[1])
+    return _intersect(whole, scan(end, ()))
 
 
 def _without_carets(pattern: str, stand_in: str) -> str:

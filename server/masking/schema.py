@@ -1,31 +1,34 @@
 """A JSON Schema as a grammar. What a grammar can't hold is relaxed, and listed with its place."""
 
-import time
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeGuard
 from urllib.parse import unquote
 
 from warmline.kernels import syntax
 from warmline.kernels.grammar import number_range
-from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Seq, piece
+from warmline.kernels.syntax import Alt, Characters, Grammar, Piece, Regex, Repeat, Rule, Scan, Seq, piece
+from warmline.server.masking.algebra import (
+    ANNOTATIONS,
+    Unsupported,
+    apart,
+    merge,
+    types_of,
+    unenforced,
+    values_of,
+)
 from warmline.server.masking.formats import Tags
 from warmline.server.masking.notations import INTEGER, JSON, NUMBER, Notation, Quoted, Tagged
-from warmline.server.masking.patterns import PatternCompiler
+from warmline.server.masking.patterns import OutOfTime, PatternCompiler, counted
+from warmline.server.masking.string_formats import STRING_FORMATS
 from warmline.server.masking.validation import is_valid
 from warmline.server.shapes import without
 from warmline.server.turn import Json
 
 MAX_NODES = 20_000
 MAX_DEPTH = 64
-
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-_UNENFORCED = (
-    *("not", "if", "contains", "uniqueItems", "multipleOf", "patternProperties", "propertyNames"),
-    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"),
-    *("unevaluatedProperties", "unevaluatedItems", "$dynamicRef"),
-)
-_ANNOTATIONS = {"title", "description", "default", "examples", "$defs", "definitions", "$schema", "$comment"}
-_OBJECT_KEYS = {"properties", "additionalProperties"}
+_STRING_KEYS = {"pattern", "format", "minLength", "maxLength"}
+_MAX_BARE = 256  # characters of a string with no quotes, each of which takes states of its own
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,7 @@ class Compiled:
 
     grammar: Piece
     relaxed: tuple[str, ...]  # "place: reason" for each thing that the grammar lets through
-
-
-class _Unsupported(Exception):
-    pass
+    is_hurried: bool = False  # some of that only for want of time
 
 
 def compile_schema(
@@ -51,11 +51,12 @@ def compile_schema(
 ) -> Compiled:
     """A grammar for JSON, or for an object in a call format's `tags` or with its `quote`.
 
-    If `closed`, an object that declares properties gets no others, unless it asks for them.
+    An object that lists properties gets no others, unless it asks for them. If `closed`, the same goes for
+    an empty list. So the grammar may be narrower than the schema, and is wider only where that is listed.
     """
     compiler = _Compiler(schema, patterns, deadline, closed)
     root = compiler.value(schema, "#", Tagged(tags) if tags else Quoted(quote) if quote else JSON)
-    return Compiled(piece(root, compiler.rules), tuple(dict.fromkeys(compiler.relaxed)))
+    return Compiled(piece(root, compiler.rules), tuple(dict.fromkeys(compiler.relaxed)), compiler.is_hurried)
 
 
 ANY = JSON.anything
@@ -65,20 +66,21 @@ class _Compiler:
     def __init__(self, root: Json, patterns: PatternCompiler, deadline: float, closed: bool) -> None:
         self._root, self._patterns, self._deadline, self._closed = root, patterns, deadline, closed
         self._nodes = self._depth = 0
+        self.is_hurried = False
         self.rules: dict[str, Grammar] = {}
         self.relaxed: list[str] = []
 
     def value(self, schema: Any, place: str, notation: Notation) -> Grammar:
         self._depth += 1
         try:
-            if isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"}:
+            if isinstance(schema, dict) and schema.keys() - ANNOTATIONS == {"$ref"}:
                 return self._rule(schema["$ref"], notation)
             branches = self._branches(schema, place, ())
             ways = [way for branch in branches for way in self._ways(branch, place, notation)]
             if not ways:
-                raise _Unsupported("no value is valid")
+                raise Unsupported("no value is valid")
             return ways[0] if len(ways) == 1 else Alt(*ways)
-        except _Unsupported as reason:
+        except Unsupported as reason:
             self.relaxed.append(f"{place}: {reason}")
         except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError):
             self.relaxed.append(f"{place}: this is not a valid schema")
@@ -97,7 +99,7 @@ class _Compiler:
 
     def _resolve(self, reference: str) -> Any:
         if reference != "#" and not reference.startswith("#/"):
-            raise _Unsupported(f"$ref {reference!r} is outside the schema")
+            raise Unsupported(f"$ref {reference!r} is outside the schema")
         target: Any = self._root
         for step in reference.split("/")[1:]:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
@@ -108,53 +110,61 @@ class _Compiler:
         """The schema as alternatives that have no $ref, allOf, anyOf or oneOf at their top."""
         self._spend(1)
         if self._depth + len(entered) > MAX_DEPTH:
-            raise _Unsupported(f"it is nested more than {MAX_DEPTH} deep")
+            raise Unsupported(f"it is nested more than {MAX_DEPTH} deep")
         if isinstance(schema, bool):
             return [{}] if schema else []
         factors = []
         if (reference := schema.get("$ref")) is not None:
             if reference in entered:
-                raise _Unsupported("$ref is nothing but itself")
+                raise Unsupported("$ref is nothing but itself")
             factors.append(self._branches(self._resolve(reference), place, (*entered, reference)))
         factors += [self._branches(part, place, entered) for part in schema.get("allOf", ())]
         for keyword in schema.keys() & {"anyOf", "oneOf"}:
-            options = [branch for part in schema[keyword] for branch in self._branches(part, place, entered)]
-            self._spend(len(options) ** 2 // 16 if keyword == "oneOf" else 0)
-            if keyword == "oneOf" and not all(
-                _disjoint(a, b) for i, a in enumerate(options) for b in options[:i]
-            ):
-                self.relaxed.append(f"{place}: the branches of oneOf may overlap")
-            factors.append(options)
+            parts = [self._branches(part, place, entered) for part in schema[keyword]]
+            factors.append(self._exclusive(parts, schema, place) if keyword == "oneOf" else [*chain(*parts)])
         branches = [without(schema, "$ref", "allOf", "anyOf", "oneOf")]
         for factor in factors:
             self._spend(len(branches) * len(factor))
-            branches = [_merge(first, second) for first in branches for second in factor]
+            branches = [merge(first, second) for first in branches for second in factor]
         return [*branches, {"type": "null"}] if schema.get("nullable") is True else branches
+
+    def _exclusive(self, parts: list[list[Json]], schema: Json, place: str) -> list[Json]:
+        """The branches of a oneOf, each narrowed until it shares no value with another."""
+        self._spend(sum(map(len, parts)) ** 2 // 16)
+        outer, options = {key: schema[key] for key in schema.keys() & {"type", "required"}}, []
+        for index, option in ((index, option) for index, part in enumerate(parts) for option in part):
+            narrowed: Json | None = merge(outer, option)
+            for other in (other for part in (*parts[:index], *parts[index + 1 :]) for other in part):
+                narrowed = None if narrowed is None else apart(narrowed, other)
+            if narrowed is None:
+                self.relaxed.append(f"{place}: the branches of oneOf may overlap")
+            options.append(option if narrowed is None else narrowed)
+        return options
 
     def _spend(self, nodes: int) -> None:
         self._nodes += nodes
         if self._nodes > MAX_NODES:
-            raise _Unsupported(f"the schema has more than {MAX_NODES} parts")
+            raise Unsupported(f"the schema has more than {MAX_NODES} parts")
 
     def _ways(self, schema: Json, place: str, notation: Notation) -> list[Grammar]:
-        if (values := _values(schema)) is not None:
+        if (values := values_of(schema)) is not None:
             rest = without(schema, "enum", "const")
-            return [notation.exactly(value) for value in values if is_valid(value, rest, self._root)]
-        for keyword in _UNENFORCED:
-            if schema.get(keyword, False) is not False:
-                self.relaxed.append(f"{place}: {keyword} can't be enforced while decoding")
-        if not schema.keys() - _ANNOTATIONS:
+            valid = [value for value in values if is_valid(value, rest, self._root)]
+            texts = [value for value in valid if isinstance(value, str)]
+            others = [notation.exactly(value) for value in valid if not isinstance(value, str)]
+            return [notation.strings(texts), *others] if texts else others
+        self.relaxed += [
+            f"{place}: {keyword} can't be enforced while decoding" for keyword in unenforced(schema)
+        ]
+        if not schema.keys() - ANNOTATIONS:
             return [notation.anything]
-        return [self._of_type(kind, schema, place, notation) for kind in _types(schema)]
+        return [self._of_type(kind, schema, place, notation) for kind in types_of(schema)]
 
     def _of_type(self, kind: str, schema: Json, place: str, notation: Notation) -> Grammar:
         match kind:
-            case "string" if notation.is_raw:
-                if schema.keys() & {"pattern", "minLength", "maxLength"}:
-                    self.relaxed.append(f"{place}: this call format can't bound a string argument")
-                return notation.string("")
             case "string":
-                return notation.string(self._characters(schema, place))
+                inside = self._characters(schema, place, notation.end)
+                return notation.bare(inside) if notation.is_raw else notation.string(inside)
             case "object":
                 return notation.whole(self._object(schema, place, notation))
             case "array":
@@ -165,16 +175,31 @@ class _Compiler:
                 return Alt(notation.exactly(True), notation.exactly(False))
         return notation.exactly(None)
 
-    def _characters(self, schema: Json, place: str) -> Grammar:
+    def _characters(self, schema: Json, place: str, end: str = "") -> Grammar:
+        """The inside of a JSON string; or bare text through its `end`."""
         least, most = _counts(schema, "minLength", "maxLength")
-        if (pattern := schema.get("pattern")) is not None:
+        given = schema.get("pattern"), STRING_FORMATS.get(str(schema.get("format")))
+        patterns = [str(one) for one in given if one is not None]
+        if patterns or (end and (least or most is not None)):
             try:
-                if time.monotonic() > self._deadline:
-                    raise ValueError("the request's time for compiling patterns is spent")
-                return syntax.Dfa(self._patterns.compile(str(pattern), least, most))
+                return self._lexeme(*[*patterns, "", ""][:2], least=least, most=most, end=end)
             except ValueError as error:
-                self.relaxed.append(f"{place}: pattern can't be enforced: {error}")
-        return Characters(least, most)
+                self.is_hurried |= isinstance(error, OutOfTime)
+                self.relaxed.append(
+                    f"{place}: {'pattern' if patterns else 'its length'} can't be enforced: {error}"
+                )
+        return Scan(end) if end else Characters(least, most)
+
+    def _lexeme(self, *patterns: str, least: int, most: int | None, end: str) -> Grammar:
+        pattern, also = patterns
+        if not (also or end) and (simple := counted(pattern, least, most)):
+            pattern, least, most = simple
+            if most is not None and most < least:
+                raise Unsupported("no value is valid")
+            return syntax.Dfa(self._patterns.compile(pattern, 0, None, deadline=self._deadline), least, most)
+        if not pattern and max(least, most or 0) > _MAX_BARE:
+            raise ValueError(f"this call format can't count past {_MAX_BARE}")
+        return syntax.Dfa(self._patterns.compile(pattern, least, most, also, end, self._deadline))
 
     def _array(self, schema: Json, place: str, notation: Notation) -> Grammar:
         least, most = _counts(schema, "minItems", "maxItems")
@@ -182,11 +207,11 @@ class _Compiler:
         if isinstance(items, list):  # the tuple form before draft 2020-12
             leading, items = items, schema.get("additionalItems", True)
         if len(leading) > MAX_DEPTH:
-            raise _Unsupported(f"it has more than {MAX_DEPTH} prefixItems")
+            raise Unsupported(f"it has more than {MAX_DEPTH} prefixItems")
         if items is False:
             most = len(leading) if most is None else min(most, len(leading))
             if least > most:
-                raise _Unsupported("no value is valid")
+                raise Unsupported("no value is valid")
         leading, comma = leading[:most], notation.comma
 
         def item(own: Any, path: str) -> Grammar:
@@ -207,13 +232,16 @@ class _Compiler:
         if not isinstance(required, list):  # draft 3 had `"required": true` on the property itself
             required = []
         if not all(isinstance(name, str) for name in required):
-            raise _Unsupported("required holds something other than names")
-        extra = schema.get("additionalProperties", not (self._closed and "properties" in schema))
+            raise Unsupported("required holds something other than names")
+        extra = schema.get("additionalProperties", not self._lists_keys(schema, place))
         if "patternProperties" in schema:
             extra = True
         properties = declared | {
             name: schema.get("additionalProperties", True) for name in required if name not in declared
         }
+
+        names = schema.get("propertyNames", True)
+        properties = {name: is_valid(name, names, self._root) and own for name, own in properties.items()}
 
         def member(key: Grammar, value: Any, path: str) -> Grammar:
             return notation.member(key, self.value(value, f"{place}/{path}", notation.inner))
@@ -223,28 +251,38 @@ class _Compiler:
             for name, value in properties.items()
             if value is not False or name in required
         ]
-        other = None if extra is False else notation.other_key(list(properties))
+        other = None if extra is False else self._other_key(names, list(properties), place, notation)
         return notation.object(members, other and member(other, extra, "additionalProperties"))
 
+    def _lists_keys(self, schema: Json, place: str) -> bool:
+        """A model invents keys, which many clients reject. But `"properties": {}` often means any object."""
+        listed = [own for own in (schema.get("properties") or {}).values() if own is not False]
+        return bool(listed) or (schema.get("properties") == {} and (self._closed or place == "#"))
 
-def _types(schema: Json) -> list[str]:
-    kinds = schema.get("type", _TYPES)
-    kinds = [kinds] if isinstance(kinds, str) else list(kinds)
-    if unknown := [kind for kind in kinds if kind not in _TYPES]:
-        raise _Unsupported(f"{unknown[0]!r} is not a JSON type")
-    return [kind for kind in kinds if kind != "integer" or "number" not in kinds]
-
-
-def _values(schema: Json) -> list[Any] | None:
-    if "const" in schema:
-        return [schema["const"]] if schema["const"] in schema.get("enum", [schema["const"]]) else []
-    return list(schema["enum"]) if "enum" in schema else None
+    def _other_key(self, names: Any, declared: list[str], place: str, notation: Notation) -> Grammar | None:
+        """`names` is the schema of all keys. One that it bounds can't also be told from those declared."""
+        if names is True or (names is not False and without(names, *ANNOTATIONS) in ({}, {"type": "string"})):
+            return notation.other_key(declared)
+        if names is False or declared:
+            return None
+        bounds = without(names, "type", *ANNOTATIONS)
+        if notation == JSON and (values := values_of(names)) is not None:
+            valid = [
+                notation.key(one)
+                for one in values
+                if isinstance(one, str) and is_valid(one, names, self._root)
+            ]
+            return Alt(*valid) if valid else None
+        if notation == JSON and "string" in types_of(names) and bounds.keys() <= _STRING_KEYS:
+            return self._characters(names, f"{place}/propertyNames")
+        self.relaxed.append(f"{place}: propertyNames can't be enforced while decoding")
+        return notation.other_key(declared)
 
 
 def _counts(schema: Json, low: str, high: str) -> tuple[int, int | None]:
     least, most = max(int(schema.get(low, 0)), 0), schema.get(high)
     if most is not None and int(most) < least:
-        raise _Unsupported(f"{high} is less than {low}")
+        raise Unsupported(f"{high} is less than {low}")
     return least, None if most is None else int(most)
 
 
@@ -260,61 +298,15 @@ def _number(schema: Json, integer: bool) -> Grammar:
         return (repr(max(given)[0] * inward), max(given)[1]) if given else None
 
     low, high = bound("minimum", "exclusiveMinimum", 1), bound("maximum", "exclusiveMaximum", -1)
-    if low is None and high is None:
+    step = (
+        repr(schema["multipleOf"])
+        if _is_number(schema.get("multipleOf")) and schema["multipleOf"] > 0
+        else None
+    )
+    if low is None and high is None and step is None:
         return Regex(INTEGER if integer else NUMBER)
-    numbers = number_range(low, high, integer)
+    numbers = number_range(low, high, integer, step)
     inverted = numbers.low is not None and numbers.high is not None and numbers.low > numbers.high
     if inverted or not any(numbers.expand("")):
-        raise _Unsupported("no number is within its bounds")
-    return syntax.Range(low, high, integer)
-
-
-def _merge(first: Json, second: Json) -> Json:
-    """A schema that holds where both do."""
-    merged = first | second
-    for key in (first.keys() & second.keys()) - _ANNOTATIONS - _OBJECT_KEYS:
-        a, b = first[key], second[key]
-        if a == b:
-            continue
-        if key == "type":
-            sides = [{*own, "integer"} if "number" in own else {*own} for own in map(_types, (first, second))]
-            merged[key] = sorted(sides[0] & sides[1])
-        elif key == "required":
-            merged[key] = list(dict.fromkeys(a + b))
-        elif key == "enum":
-            merged[key] = [value for value in a if value in b]
-        elif key == "items":
-            merged[key] = {"allOf": [a, b]}
-        elif key.startswith(("min", "exclusiveMin", "max", "exclusiveMax")):
-            merged[key] = max(a, b) if "min" in key.lower() else min(a, b)
-        elif key in ("const", "pattern", "prefixItems"):
-            raise _Unsupported(f"two different {key} keywords apply at once")
-    if first.keys() & _OBJECT_KEYS and second.keys() & _OBJECT_KEYS:
-
-        def both(name: str | None) -> Any:
-            parts = [
-                s.get("properties", {}).get(name, s.get("additionalProperties", True))
-                for s in (first, second)
-            ]
-            parts = [part for part in parts if part is not True]
-            return False if False in parts else parts[0] if len(parts) == 1 else {"allOf": parts}
-
-        merged["properties"] = {
-            name: both(name) for side in (first, second) for name in side.get("properties", {})
-        }
-        if "additionalProperties" in merged:
-            merged["additionalProperties"] = both(None)
-    return merged
-
-
-def _disjoint(first: Json, second: Json) -> bool:
-    """True if the types, the values or a required discriminator show that nothing fits both."""
-    shared = _types(_merge({"type": _types(first)}, {"type": _types(second)}))
-    a, b = _values(first), _values(second)
-    if not shared or (a is not None and b is not None and not any(value in b for value in a)):
-        return True
-    return shared == ["object"] and any(
-        _disjoint(first.get("properties", {}).get(name, {}), second.get("properties", {}).get(name, {}))
-        for name in first.get("required", ())
-        if name in second.get("required", ())
-    )
+        raise Unsupported("no number is within its bounds")
+    return syntax.Range(low, high, integer, step)

@@ -1,20 +1,64 @@
 """Checks a finished value against a client's schema, which may be broken in any way."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
+import re2
 import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
+from warmline.server.masking.string_formats import STRING_FORMATS
 from warmline.server.turn import Json
 
 _PATTERN_SECONDS = 0.1
 
 
+@lru_cache(1024)
+def _linear(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error:
+        return None
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """jsonschema's own keywords use Python's `re`, whose time can double with each letter."""
+    linear = _linear(pattern)
+    return bool(linear.search(text) if linear else regex.search(pattern, text, timeout=_PATTERN_SECONDS))
+
+
 def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+    if isinstance(value, str) and not _matches(pattern, value):
         yield ValidationError(f"does not match {pattern!r}")
+
+
+def _format(validator: Any, name: str, value: Any, schema: Json) -> Iterator[ValidationError]:
+    yield from _pattern(validator, STRING_FORMATS.get(name, ""), value, schema)
+
+
+def _by_pattern(validator: Any, patterns: Json, value: Any, schema: Json) -> Iterator[ValidationError]:
+    for key in value if isinstance(value, dict) else ():
+        for own in (own for pattern, own in patterns.items() if _matches(pattern, key)):
+            yield from validator.descend(value[key], own, path=key)
+
+
+def _additional(validator: Any, own: Any, value: Any, schema: Json) -> Iterator[ValidationError]:
+    for key in value if isinstance(value, dict) else ():
+        is_known = key in schema.get("properties", ())
+        if not (is_known or any(_matches(pattern, key) for pattern in schema.get("patternProperties", ()))):
+            yield from (
+                [ValidationError(key)] if own is False else validator.descend(value[key], own, path=key)
+            )
+
+
+def _unevaluated(validator: Any, own: Any, value: Any, schema: Json) -> Iterator[ValidationError]:
+    """It would match the keys with `re` again, so it is passed over where it might meet a pattern."""
+    if not any(word in repr(schema) for word in ("patternProperties", "$ref", "$dynamicRef")):
+        yield from Draft202012Validator.VALIDATORS["unevaluatedProperties"](validator, own, value, schema)
 
 
 def _type(validator: Any, kinds: Any, value: Any, schema: Json) -> Iterator[ValidationError]:
@@ -22,14 +66,33 @@ def _type(validator: Any, kinds: Any, value: Any, schema: Json) -> Iterator[Vali
         yield from Draft202012Validator.VALIDATORS["type"](validator, kinds, value, schema)
 
 
-_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern, "type": _type})
+_KEYWORDS = {"pattern": _pattern, "format": _format, "type": _type, "patternProperties": _by_pattern}
+_KEYWORDS |= {"additionalProperties": _additional, "unevaluatedProperties": _unevaluated}
+_Validator = validators.extend(Draft202012Validator, _KEYWORDS)
+
+
+def _undeclared(schema: Any) -> Any:
+    if isinstance(schema, dict):
+        return {
+            key: _undeclared(one)
+            for key, one in schema.items()
+            if not (key == "$schema" and isinstance(one, str))
+        }
+    return [*map(_undeclared, schema)] if isinstance(schema, list) else schema
 
 
 def violation(value: Any, schema: Any, root: Json) -> str | None:
     """The place and keyword of the first thing that `schema`, a part of `root`, forbids."""
     try:
         # An empty registry: a $ref to a URL must never be fetched.
-        error = next(_Validator(root, registry=Registry()).evolve(schema=schema).iter_errors(value), None)
+        # With `$schema`, jsonschema would go back to its own keywords.
+        own = _undeclared(schema)
+        error = next(
+            _Validator(_undeclared(root) if "$ref" in repr(own) else own, registry=Registry())
+            .evolve(schema=own)
+            .iter_errors(value),
+            None,
+        )
     except Exception:  # a schema that can't be evaluated forbids nothing
         return None
     return error and f"{error.json_path}: {error.validator}"
