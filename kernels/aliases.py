@@ -53,6 +53,19 @@ NAMES: dict[str, dict[str, str]] = {
     "scheduler.queue": {"LineupQueue": "QueueAdapter"},
     "scheduler.returns": {"Returns": "ReturnEstimator"},
     "scheduler.waiting": {"Lineup": "WaitingQueue", "Ticket": "QueueEntry"},
+    "server.api.chat": {
+        name: f"server.api.chat_in:{name}"
+        for name in (
+            "AllowedTools",
+            "ChatMessage",
+            "ChatTool",
+            "Function",
+            "Invocation",
+            "Part",
+            "StreamOptions",
+            "ToolCall",
+        )
+    },
     "server.api.messages_in": {"ToolChoice": "AnthropicToolChoice"},
     "server.api.middleware": {"Door": "AuthMiddleware"},
     "server.api.routes": {"completions": "server.engine.http:completions"},

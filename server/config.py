@@ -79,7 +79,7 @@ class Rule(Section):
 class ToolPolicy(Rule):
     """A rule, and perhaps a state machine: `[tools]`, or a request's `warmline.tools`."""
 
-    machine: str | None = None
+    machine: "str | Machine | None" = None  # by its name, or defined here
 
 
 class Transition(Section):
@@ -101,6 +101,9 @@ class Machine(Section):
 
     start: str
     states: dict[str, MachineState]
+
+
+ToolPolicy.model_rebuild()
 
 
 class ContextSettings(Section):
@@ -245,7 +248,9 @@ class Config(Section):
 
     def check_policy(self, policy: ToolPolicy, place: str) -> None:
         self._check_groups([*(policy.allow or ()), *policy.deny], place)
-        if policy.machine is not None and policy.machine not in self.machines:
+        if isinstance(policy.machine, Machine):
+            self._check_machine(policy.machine, f"{place}.machine")
+        elif policy.machine is not None and policy.machine not in self.machines:
             raise ValueError(f"{place}.machine: there is no machine {policy.machine!r}")
 
     def _check_groups(self, patterns: list[str], place: str) -> None:
@@ -281,7 +286,10 @@ def describe(error: ValidationError, root: str = "") -> str:
     for step in problem["loc"]:
         if isinstance(step, int):
             place += f"[{step}]"
-        elif "[" not in step and step != "str":  # pydantic names a union's branch in the path
+        elif "[" not in step and step not in (
+            "str",
+            "Machine",
+        ):  # pydantic names a union's branch in the path
             place += f".{step}"
     text = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
     return ": ".join(filter(None, [place.lstrip("."), text.removeprefix("Value error, ")]))

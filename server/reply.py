@@ -137,12 +137,22 @@ class Compacted:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """More of a call's arguments, as JSON text."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Delta:
     """The event of more output."""
 
     reasoning: str
     text: str
     chunk: Json  # vLLM's own, with the text in its one choice; Chat passes on its other fields
+    calls: tuple[CallPiece, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -153,6 +163,7 @@ class Ending:
     reason: str  # as in Chat: "stop", "length", "tool_calls"; or "compaction"
     stop: str | int | None
     issued: tuple[str, ...] = ()  # the `proof` of each call whose id was drawn at random
+    cut: CallPiece | None = None  # a last call that was never finished, as far as it came
 
 
 @dataclass(frozen=True)

@@ -1,100 +1,17 @@
-"""OpenAI's Chat Completions."""
+"""OpenAI's Chat Completions: the reply."""
 
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping
 from secrets import token_hex
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
 
 from warmline.server.api import common
-from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read, sse
-from warmline.server.planner.template import chat_call
-from warmline.server.reply import Delta, End, Ending, Event
+from warmline.server.api.calls import CustomInput, SentCalls, wholes
+from warmline.server.api.chat_in import ChatRequest, to_turn
+from warmline.server.api.common import read, sse
+from warmline.server.reply import CallPiece, Delta, End, Ending, Event
 from warmline.server.shapes import without
-from warmline.server.turn import Call, Json, Message, Mode, RequestError, Role, Tool, ToolChoice, Turn
-
-_CONTROLS = ("documents", "add_generation_prompt")  # of the template
-_OURS = {"messages", "tools", "tool_choice", "parallel_tool_calls", "warmline", "stream", "cache_control"}
-
-
-class Part(Markable):
-    """A part of a message's content."""
-
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-    thinking: str | None = None
-
-    @property
-    def as_text(self) -> str | None:
-        return next((text for text in (self.text, self.refusal, self.thinking) if text is not None), None)
-
-
-class Invocation(Shape):
-    """The function that a call names, with its arguments."""
-
-    name: str
-    arguments: str | Json | None = None
-
-
-class ToolCall(Shape):
-    """A call in an assistant's message."""
-
-    id: str | None = None
-    function: Invocation
-
-
-class ChatMessage(Markable):
-    """A message of the request."""
-
-    role: Role | Literal["function"]
-    content: Annotated[list[Part], TextOrParts] = Field(default_factory=list)
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], OrEmpty] = Field(default_factory=list)
-    tool_call_id: str | None = None
-    name: str | None = None
-
-
-class Function(Shape):
-    """A tool's definition."""
-
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class ChatTool(Markable):
-    """An entry of `tools`, or a tool that `tool_choice` names."""
-
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class AllowedTools(Shape):
-    """The subset of tools in a `tool_choice`."""
-
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[ChatTool]
-
-
-class StreamOptions(Shape):
-    """The request's `stream_options`."""
-
-    include_usage: bool | None = False
-
-
-class ChatRequest(common.OpenAIRequest):
-    """The body of a Chat Completions request."""
-
-    messages: list[ChatMessage] = Field(min_length=1, max_length=common.MAX_MESSAGES)
-    tools: Annotated[list[ChatTool], OrEmpty] = Field(default_factory=list)
-    tool_choice: Any = None
-    reasoning_effort: str | None = None
-    stream_options: StreamOptions | None = None
-    continue_final_message: bool = False
-    session_id: str | None = None
+from warmline.server.turn import Json, RequestError
 
 
 class Chat:
@@ -107,25 +24,11 @@ class Chat:
         self.id = f"chatcmpl-{headers.get('x-request-id') or body.get('request_id') or token_hex(12)}"
         self.options = request.warmline
         self._wants_usage = bool(request.stream_options and request.stream_options.include_usage)
-        ttl = request.cache.ttl
-        marks = [mark for tool in request.tools for mark in tool.marks(-1, ttl)]
-        for index, message in enumerate(request.messages):
-            marks += [mark for part in (*message.content, message) for mark in part.marks(index, ttl)]
-        functions = (tool.function for tool in request.tools)
-        tools = [Tool(one.name, one.description, one.parameters, one.strict) for one in functions]
-        controls = {key: body[key] for key in _CONTROLS if body.get(key) is not None}
-        self.turn = Turn(
-            messages=tuple(_message(message, f"messages[{i}]") for i, message in enumerate(request.messages)),
-            tools=common.check_tools(tools),
-            choice=_choice(request.tool_choice, request.parallel_tool_calls is not False),
-            model=request.model or "",
-            **common.identity(body, headers, request.session_id, request.prompt_cache_key),
-            breakpoints=request.breakpoints(marks, len(request.messages) - 1),
-            prefill=request.continue_final_message,
-            prewarm=request.cache.prewarm,
-            stream=bool(request.stream),
-            template_options=request.template_options(request.reasoning_effort) | controls,
-            sampling=common.check_sampling(without(body, *_OURS)),
+        self.turn = to_turn(request, body, headers)
+        self._customs = {one.custom.name for one in request.tools if one.custom and one.type == "custom"}
+        self._sent, self._inputs = (
+            defaultdict[int, SentCalls](SentCalls),
+            defaultdict[str, CustomInput](CustomInput),
         )
 
     def replayable(self) -> Json:
@@ -136,20 +39,25 @@ class Chat:
         for choice, ending in zip(end.chunk["choices"], end.endings, strict=True):
             message = ending.message
             choice["finish_reason"] = ending.reason
-            choice["message"]["content"] = message.text or (None if message.calls else "")
+            calls = [self._call(whole, True, CustomInput()) for whole in wholes(ending)]
+            choice["message"]["content"] = message.text or (None if calls else "")
             choice["message"]["reasoning"] = message.reasoning or None
             choice["message"].pop("tool_calls", None)
-            if message.calls:
-                choice["message"]["tool_calls"] = [chat_call(call) for call in message.calls]
+            if calls:
+                choice["message"]["tool_calls"] = calls
         return end.chunk | {"id": self.id, "usage": _usage(end)} | common.report(end)
 
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         async for event in events:
             if isinstance(event, Delta):
-                yield sse(event.chunk | {"id": self.id}, named=False)
+                (choice,) = event.chunk["choices"]
+                choice = choice | {"delta": choice["delta"] | self._calls(choice["index"], event.calls)}
+                yield sse(event.chunk | {"id": self.id, "choices": [choice]}, named=False)
             elif isinstance(event, End):
                 base = without(event.chunk, "usage") | {"id": self.id}
-                choices = [one for at, ending in enumerate(event.endings) for one in _closing(at, ending)]
+                choices = [
+                    one for at, ending in enumerate(event.endings) for one in self._closing(at, ending)
+                ]
                 chunks = [base | {"choices": [choice]} for choice in choices]
                 if self._wants_usage:
                     chunks.append(base | {"choices": [], "usage": _usage(event)})
@@ -159,49 +67,29 @@ class Chat:
     def stream_error(self, refusal: RequestError) -> str:
         return sse(common.openai_error(refusal), named=False) + "data: [DONE]\n\n"
 
+    def heartbeat(self) -> str:
+        chunk = {"id": self.id, "object": "chat.completion.chunk", "created": int(time.time())}
+        choice = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
+        return sse(chunk | {"model": self.turn.model, "choices": [choice]}, named=False)
 
-def _message(message: ChatMessage, where: str) -> Message:
-    texts = [text for part in message.content if (text := part.as_text)]
-    has_media = any(part.as_text is None for part in message.content)
-    for index, part in enumerate(message.content):
-        if part.type == "text" and part.as_text is None and not part.model_extra:
-            raise RequestError(f"{where}.content[{index}].text: Field required", where)
-    return Message(
-        role="tool" if message.role == "function" else message.role,
-        parts=common.instructions(texts) if message.role in ("system", "developer") else tuple(texts),
-        reasoning=message.reasoning or message.reasoning_content or "",
-        calls=tuple(
-            Call(call.id or "", call.function.name, common.arguments(call.function.arguments))
-            for call in message.tool_calls
-        ),
-        call_id=message.tool_call_id or "",
-        name=message.name or "",
-        media=tuple(part.model_dump(exclude_unset=True) for part in message.content) if has_media else (),
-        where=where,
-    )
+    def _calls(self, choice: int, pieces: Iterable[CallPiece]) -> Json:
+        """A delta's field for them."""
+        calls = []
+        for piece in pieces:
+            index, is_first = self._sent[choice].add(piece)
+            calls.append({"index": index} | self._call(piece, is_first, self._inputs[f"{choice} {piece.id}"]))
+        return {"tool_calls": calls} if calls else {}
 
+    def _call(self, piece: CallPiece, is_first: bool, custom: CustomInput) -> Json:
+        kind = "custom" if piece.name in self._customs else "function"
+        own = {"input": custom.feed(piece.arguments)} if kind == "custom" else {"arguments": piece.arguments}
+        return {"id": piece.id, "type": kind, kind: {"name": piece.name} | own} if is_first else {kind: own}
 
-def _choice(value: Any, parallel: bool) -> ToolChoice:
-    match value:
-        case None | "auto" | "required" | "none":
-            mode: Mode = value or "auto"
-            return ToolChoice(mode, parallel=parallel)
-        case {"type": "allowed_tools"}:
-            allowed = read(AllowedTools, value.get("allowed_tools"), "tool_choice.allowed_tools")
-            names = tuple(tool.function.name for tool in allowed.tools)
-            return ToolChoice(allowed.mode, names, parallel=parallel)
-        case dict():
-            return ToolChoice("required", (read(ChatTool, value, "tool_choice").function.name,), named=True)
-    raise RequestError(
-        'tool_choice must be "auto", "required", "none", a function or allowed_tools', "tool_choice"
-    )
-
-
-def _closing(index: int, ending: Ending) -> list[Json]:
-    calls = [{"index": number} | chat_call(call) for number, call in enumerate(ending.message.calls)]
-    deltas: list[Json] = [{"delta": {"tool_calls": [call]}, "finish_reason": None} for call in calls]
-    deltas.append({"delta": {}, "finish_reason": ending.reason, "stop_reason": ending.stop})
-    return [{"index": index, "logprobs": None} | delta for delta in deltas]
+    def _closing(self, index: int, ending: Ending) -> list[Json]:
+        calls = self._calls(index, list(self._sent[index].rest(ending)))
+        deltas: list[Json] = [{"delta": calls, "finish_reason": None}] if calls else []
+        deltas.append({"delta": {}, "finish_reason": ending.reason, "stop_reason": ending.stop})
+        return [{"index": index, "logprobs": None} | delta for delta in deltas]
 
 
 def _usage(end: End) -> Json:

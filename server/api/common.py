@@ -4,11 +4,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
+from warmline.server.api.parity import PASSED_ON
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Options, describe
 from warmline.server.planner.notes import tools_note
 from warmline.server.reply import End, Event
@@ -20,16 +23,11 @@ MAX_SCHEMA_BYTES = 1 << 20
 MAX_BREAKPOINTS = 4
 MAX_ID = 1024
 
-SECONDS = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "24h": 86400, "in_memory": 300}
-# vLLM's own request fields that it takes in all three protocols.
-PASSED_ON = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
-    *("repetition_penalty", "ignore_eos", "min_tokens", "logit_bias", "stop", "priority", "cache_salt"),
-    *("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "structured_outputs", "watermarking"),
-)
+SECONDS = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "24h": 86400, "in_memory": 300, "in-memory": 300}
 
 # Claude Code's, new in every request. A gateway may join the instructions to its last field.
 _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:(?: ?\w+=[^\s;]*(?:;|(?=\r?$)))*[^\S\n]*\n?")
+_SURROGATE = re.compile(rb"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})")
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>\[\]]{1,256}')
 
 M = TypeVar("M", bound=BaseModel)
@@ -51,6 +49,9 @@ class Exchange(Protocol):
     async def whole(self, events: AsyncIterator[Event]) -> Json: ...
 
     def stream_error(self, refusal: RequestError) -> str: ...
+
+    def heartbeat(self) -> str:
+        """An event that says nothing. Clients don't count a comment as a sign of life."""
 
 
 class Shape(BaseModel):
@@ -110,9 +111,10 @@ class Request(Markable):
 
 
 class _Sampling(BaseModel):
-    max_tokens: StrictInt | None = None
-    max_completion_tokens: StrictInt | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     priority: int | None = Field(default=None, gt=-(1 << 63), lt=1 << 63)
+    top_k: int | None = Field(default=None, lt=1 << 31)
 
 
 class CacheOptions(Shape):
@@ -130,7 +132,7 @@ class OpenAIRequest(Request):
     parallel_tool_calls: bool | None = True
     prompt_cache_key: str | None = Field(default=None, max_length=MAX_ID)
     prompt_cache_options: CacheOptions | None = None
-    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
 
     @property
     def cache(self) -> CacheOptions:
@@ -183,13 +185,29 @@ def instructions(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
 
 
-def arguments(value: str | Json | None) -> Json:
-    """Templates need an object. As in vLLM, a call in the history that has none gets an empty one."""
+def parsed(data: bytes, **options: Any) -> Any:
+    """JSON, where half of a surrogate pair reads as U+FFFD: a client that cuts a text may cut an emoji."""
     try:
-        parsed = from_json(value) if isinstance(value, str) else value
+        return from_json(data, **options)
     except ValueError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+        return from_json(_SURROGATE.sub(lambda match: rb"\ufffd" if match[1] else match[0], data), **options)
+
+
+def arguments(value: str | Json | None, changes: list[Change] | None = None, where: str = "") -> Json:
+    """Templates need an object. A cut call keeps what it has, and other text is one argument."""
+    if not isinstance(value, str) or not value.strip():
+        return value if isinstance(value, dict) else {}
+    with suppress(ValueError):
+        if isinstance(whole := parsed(value.encode()), dict) or whole is None:
+            return whole or {}
+    if changes is not None:
+        changes.append(Change(ChangeKind.ARGUMENTS_REPAIRED, where))
+    with suppress(ValueError):
+        inner = parsed(value.encode(), allow_partial="trailing-strings")
+        inner = parsed(inner.encode()) if isinstance(inner, str) else inner  # encoded twice
+        if isinstance(inner, dict) and inner:
+            return inner
+    return {"arguments": value}
 
 
 def texts_and_media(parts: Sequence[Json]) -> tuple[tuple[str, ...], tuple[Json, ...]]:
@@ -206,9 +224,10 @@ def definitions(tools: Sequence[Tool], where: str) -> Message:
 def check_tools(tools: Sequence[Tool]) -> tuple[Tool, ...]:
     if len(tools) > MAX_TOOLS:
         raise RequestError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
+    tools = list({(tool.meaning, tool.strict): tool for tool in tools}.values())
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
-            raise RequestError(f"two tools are named {name!r}", "tools")
+            raise RequestError(f"two tools are named {name!r}, and they differ", "tools")
         if not _TOOL_NAME.fullmatch(name):
             problem = "must be 1 to 256 characters, with no quotes, brackets or control characters"
             raise RequestError(f"the tool name {name[:80]!r} {problem}", "tools")
@@ -220,7 +239,7 @@ def check_tools(tools: Sequence[Tool]) -> tuple[Tool, ...]:
 
 def check_sampling(fields: Json) -> Json:
     """vLLM checks the rest, but only after we have read these."""
-    read(_Sampling, fields)
+    fields = fields | read(_Sampling, fields).model_dump(exclude_unset=True)
     for key in ("response_format", "structured_outputs"):
         if len(json.dumps(fields.get(key))) > MAX_SCHEMA_BYTES:
             raise RequestError(f"the reply's format is over {MAX_SCHEMA_BYTES} bytes", key)

@@ -1,13 +1,18 @@
 """Anthropic's Messages API: the reply."""
 
-import json
 from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import replace
 from secrets import token_hex
 
+from pydantic_core import from_json
+
 from warmline.server.api import common, handover, messages_edits
+from warmline.server.api.calls import SentCalls
 from warmline.server.api.common import read, sse
 from warmline.server.api.messages_in import CountRequest, MessagesRequest, to_turn
-from warmline.server.reply import Compacted, Delta, Diagnosis, End, Event, Start, Usage
+from warmline.server.api.responses_store import ResponseStore
+from warmline.server.api.threads import Thread, ThreadNotFound
+from warmline.server.reply import CallPiece, Compacted, Delta, Diagnosis, End, Event, Start, Usage
 from warmline.server.turn import Json, RequestError
 
 _ERRORS = {
@@ -26,11 +31,18 @@ class Messages:
     path = "/v1/messages"
     shape: type[CountRequest] = MessagesRequest
 
-    def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, body: Json, headers: Mapping[str, str], store: ResponseStore | None = None, tenant: str = ""
+    ) -> None:
+        self._thread = Thread(body, store or ResponseStore(0), tenant) if body.get("thread") else None
+        body = self._thread.body if self._thread else body
         request, self._body = read(self.shape, body), body
         self.id = f"msg_{token_hex(12)}"
         self.options = request.warmline
         self.turn = to_turn(request, body, headers)
+        if self._thread:
+            self.turn = replace(self.turn, cited=(*self.turn.cited, *self._thread.cited))
+        self._sent = SentCalls()
         self._is_managed = request.context_management is not None
         self._blocks: list[Json] = []
         self._open: list[str] | None = None  # the pieces of the last block, while it is being written
@@ -40,7 +52,10 @@ class Messages:
     @staticmethod
     def error(refusal: RequestError) -> Json:
         kind = _ERRORS.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+        details = (
+            {"details": {"error_code": "thread_not_found"}} if isinstance(refusal, ThreadNotFound) else {}
+        )
+        return {"type": "error", "error": {"type": kind, "message": str(refusal)} | details}
 
     def replayable(self) -> Json:
         return self._body
@@ -58,6 +73,9 @@ class Messages:
     def stream_error(self, refusal: RequestError) -> str:
         return sse(self.error(refusal))
 
+    def heartbeat(self) -> str:
+        return sse({"type": "ping"})
+
     def _write(self, event: Event) -> Iterator[Json]:
         match event:
             case Start():
@@ -71,7 +89,11 @@ class Messages:
             case Delta():
                 yield from self._append("thinking", event.reasoning)
                 yield from self._append("text", event.text)
+                for piece in event.calls:
+                    yield from self._call(piece)
             case End():
+                for piece in list(self._sent.rest(event.endings[0])):
+                    yield from self._call(piece)
                 yield from self._close()
                 yield from self._end(event)
 
@@ -94,6 +116,15 @@ class Messages:
         self._open.append(text)
         yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
 
+    def _call(self, piece: CallPiece) -> Iterator[Json]:
+        if self._sent.add(piece)[1]:
+            yield from self._close()
+            yield self._begin({"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}})
+            self._open = []
+        assert self._open is not None
+        self._open.append(piece.arguments)
+        yield self._event("delta", delta={"type": "input_json_delta", "partial_json": piece.arguments})
+
     def _begin(self, block: Json) -> Json:
         self._blocks.append(dict(block))
         return self._event("start", content_block=block)
@@ -101,7 +132,13 @@ class Messages:
     def _close(self) -> Iterator[Json]:
         if self._open is not None:
             block = self._blocks[-1]
-            block[block["type"]], self._open = "".join(self._open), None
+            text, self._open = "".join(self._open), None
+            # Of a call that was cut off, the SDK too makes the members that are whole.
+            block |= (
+                {"input": from_json(text or "{}", allow_partial=True)}
+                if "input" in block
+                else {block["type"]: text}
+            )
             if block["type"] == "thinking":
                 block["signature"] = self.id  # clients send it back, which proves their descent
                 yield self._event("delta", delta={"type": "signature_delta", "signature": self.id})
@@ -112,12 +149,6 @@ class Messages:
 
     def _end(self, end: End) -> Iterator[Json]:
         ending = end.endings[0]
-        for call in ending.message.calls:
-            yield self._begin({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
-            self._blocks[-1]["input"] = call.arguments
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
-            yield self._event("delta", delta=delta)
-            yield self._event("stop")
         sequence = ending.stop if isinstance(ending.stop, str) and ending.reason == "stop" else None
         reason = _STOP_REASONS.get(ending.reason, "stop_sequence" if sequence else "end_turn")
         stop = {"stop_reason": reason, "stop_sequence": sequence}
@@ -129,6 +160,8 @@ class Messages:
         if self._is_managed:
             totals["context_management"] = messages_edits.applied(self.turn.edits, end.tally)
         self._message = self._message | stop | {"content": self._blocks} | totals | report
+        if self._thread:
+            self._thread.keep(self._message)
         yield {"type": "message_delta", "delta": stop, **totals}
         yield {"type": "message_stop", **report}
 

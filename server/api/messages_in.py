@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from warmline.server import turn
-from warmline.server.api import common, handover
+from warmline.server.api import common, handover, parity, unusable
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts
 from warmline.server.api.messages_edits import Compaction, ContextManagement, to_edits
 from warmline.server.changes import Change, ChangeKind
@@ -16,6 +16,9 @@ from warmline.server.shapes import json_format
 from warmline.server.turn import Breakpoint, Call, Json, Message, Mode, RequestError, Tool, Turn
 
 _MODES: dict[str, Mode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+_KNOWN = """text image document search_result thinking redacted_thinking tool_use tool_result tool_reference
+    tool_addition tool_removal compaction""".split()
+_SEARCH = re.compile("(?i)tools?.?search|(?:search|find|load).?tool")
 _MESSAGE_ID = re.compile(r"msg_[0-9a-f]{24}")
 
 
@@ -28,6 +31,15 @@ class AnthropicTool(Markable):
     input_schema: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_openais_shape(cls, given: Any) -> Any:
+        """Gateways pass such a tool on as it is."""
+        if not (isinstance(given, dict) and given.get("type") == "function"):
+            return given
+        given = given | given["function"] if isinstance(given.get("function"), dict) else given
+        return {"input_schema": given.get("parameters") or {}} | given
 
     def tool(self, deferred: bool = False) -> Tool:
         schema = self.input_schema or {}
@@ -70,6 +82,14 @@ class Block(Markable):
     source: Source | str | None = None
     tool: ToolChange | None = None
     encrypted_content: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whatever_its_shape(cls, given: Any) -> Any:
+        """A block of another type may give our fields other shapes, so it is taken as its text."""
+        if not isinstance(given, dict) or not isinstance(kind := given.get("type"), str) or kind in _KNOWN:
+            return given
+        return {"type": kind, "text": unusable.as_text(given), "cache_control": given.get("cache_control")}
 
     @property
     def blocks(self) -> "list[Block]":
@@ -140,7 +160,8 @@ class MessagesRequest(CountRequest):
 
 
 def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Turn:
-    history = _History(request.tools)
+    history = _History(request.tools, _may_load(request, headers))
+    history.changes += parity.MESSAGES.check(body)
     history.add(AnthropicMessage(role="system", content=request.system), "system")
     for index, message in enumerate(request.messages):
         history.add(message, f"messages[{index}]")
@@ -188,10 +209,22 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
     )
 
 
+def _may_load(request: CountRequest, headers: Mapping[str, str]) -> bool:
+    """Whether the client can load a deferred tool later. Anthropic's own search for tools can't run here."""
+    searches = (
+        _SEARCH.search(tool.name)
+        for tool in request.tools
+        if tool.input_schema is not None and not tool.defer_loading
+    )
+    blocks = (inner for one in request.messages for block in one.content for inner in (block, *block.blocks))
+    has_loaded = any(block.type in ("tool_addition", "tool_reference") for block in blocks)
+    return any(searches) or has_loaded or "tool-changes" in headers.get("anthropic-beta", "")
+
+
 class _History:
     """Gathers the messages, and the tools as the messages add and remove them."""
 
-    def __init__(self, declared: list[AnthropicTool]) -> None:
+    def __init__(self, declared: list[AnthropicTool], may_load: bool) -> None:
         self.messages: list[Message] = []
         self.marks: list[Breakpoint] = []
         self.removed: set[str] = set()
@@ -199,14 +232,16 @@ class _History:
         self._summary_ends = 0  # messages through the latest summary
         own = []
         for index, tool in enumerate(declared):
-            if tool.type not in (None, "custom"):  # Anthropic runs these, or its models know them by heart
+            if tool.type not in (None, "custom", "function"):  # Anthropic runs these, or its models know them
                 self.changes.append(Change(ChangeKind.HOSTED_TOOL_IGNORED, f"tools[{index}]"))
             elif tool.input_schema is None:
                 raise RequestError(f"tools[{index}].input_schema: Field required", "tools")
             else:
                 own.append(tool)
         self._declared = {tool.name: tool for tool in common.check_tools([tool.tool() for tool in own])}
-        self.tools = {tool.name: self._declared[tool.name] for tool in own if not tool.defer_loading}
+        self.tools = {
+            tool.name: self._declared[tool.name] for tool in own if not (tool.defer_loading and may_load)
+        }
 
     @property
     def is_summary(self) -> bool:
@@ -270,8 +305,6 @@ class _History:
             return [tool]
         if block.type == "tool_addition":
             return self._load(change.name or "", place)
-        if change.name not in self.tools and change.name not in self._declared:
-            raise RequestError(f"{place} names the tool {change.name!r}, which is not in tools", place)
         self.removed.add(change.name or "")
         return []
 
@@ -281,7 +314,9 @@ class _History:
         if name in self.tools:
             return []
         if name not in self._declared:
-            raise RequestError(f"{place} names the tool {name!r}, which is not in tools", place)
+            # A server of the client's may have gone since.
+            self.changes.append(Change(ChangeKind.CONTENT_REPLACED, place))
+            return []
         self.tools[name] = replace(self._declared[name], deferred=True)
         return [self.tools[name]]
 
@@ -306,9 +341,8 @@ class _History:
                 return [part for one in inner for part in self._parts(one, place)]
             case "thinking" | "redacted_thinking" | "tool_use" | "tool_reference", _:
                 return []
-        if block.type.endswith(("_tool_use", "_tool_result")):
-            self.changes.append(Change(ChangeKind.HOSTED_ITEM_IGNORED, place))
-            return []
-        raise RequestError(
-            f"{place}: a block of type {block.type!r} with this content can't be served", place
+        is_hosted = block.type.endswith(("_tool_use", "_tool_result"))
+        self.changes.append(
+            Change(ChangeKind.HOSTED_ITEM_IGNORED if is_hosted else ChangeKind.CONTENT_REPLACED, place)
         )
+        return [{"type": "text", "text": block.text or unusable.left_out(block.type)}]

@@ -1,21 +1,22 @@
 """OpenAI's Responses API: the reply."""
 
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
 from itertools import count, takewhile
 from secrets import token_hex
 from typing import Any
 
 from warmline.server.api import common, handover
+from warmline.server.api.calls import CustomInput, SentCalls
 from warmline.server.api.common import read, sse
 from warmline.server.api.responses_in import ResponsesRequest, item_id, seal, to_turn
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import Toolbox
 from warmline.server.planner.memory import unchain
-from warmline.server.reply import Compacted, Delta, Diagnosis, End, Event, Start, Usage
+from warmline.server.reply import CallPiece, Compacted, Delta, Diagnosis, End, Event, Start, Usage
 from warmline.server.shapes import without
-from warmline.server.turn import Edits, Json, RequestError, Summarising
+from warmline.server.turn import Call, Edits, Json, RequestError, Summarising
 
 _ECHOED = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning")),
@@ -26,7 +27,7 @@ _ECHOED = {
 _REASONS = {"tools_changed": "tools_changed", "reduced": "context_compacted"}
 _RESULTS = {"hit": "cache_hit", "not_found": "comparison_response_not_found", "unavailable": "unavailable"}
 # For each kind of call: the field that streams, and its events' name.
-_STREAMED = {
+STREAMED = {
     "function_call": ("arguments", "function_call_arguments"),
     "custom_tool_call": ("input", "custom_tool_call_input"),
 }
@@ -55,6 +56,8 @@ class Responses:
         self._numbers = count()
         self._output: list[Json] = []
         self._open: list[str] | None = None  # the pieces of the last item, while it is being written
+        self._sent, self._custom, self._logprobs = SentCalls(), CustomInput(), list[Json]()
+        self.truncates = request.truncation == "auto"
         self._response: Json = {
             **{"id": self.id, "object": "response", "created_at": int(time.time()), "model": self.turn.model},
             **{"status": "in_progress", "output": []},
@@ -81,6 +84,17 @@ class Responses:
         error = {"code": code, "message": str(refusal)}
         return sse(self._event("failed", response=self._response | {"status": "failed", "error": error}))
 
+    def heartbeat(self) -> str:
+        """Once there is output, an SDK would take a whole response for the new state of things."""
+        kind = self._output[-1]["type"] if self._open is not None else ""
+        if kind in STREAMED:
+            return sse(self._item_event(f"{STREAMED[kind][1]}.delta", delta=""))
+        if kind in ("message", "reasoning"):
+            return sse(
+                self._item_event(f"{_part(kind, '')['type']}.delta", content_index=0, delta="", logprobs=[])
+            )
+        return sse(self._event("in_progress", response=self._response | {"output": self._output}))
+
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
@@ -99,11 +113,16 @@ class Responses:
                 yield from (self._item_event(f"output_item.{step}", item=item) for step in ("added", "done"))
             case Delta():
                 yield from self._append("reasoning", event.reasoning)
-                yield from self._append("message", event.text)
+                logprobs = (
+                    _logprobs(event.chunk) if not (event.reasoning or event.calls) or event.text else []
+                )
+                yield from self._append("message", event.text, logprobs)
+                for piece in event.calls:
+                    yield from self._call(piece)
             case End():
                 yield from self._end(event)
 
-    def _append(self, kind: str, text: str) -> Iterator[Json]:
+    def _append(self, kind: str, text: str, logprobs: Sequence[Json] = ()) -> Iterator[Json]:
         if not text:
             return
         if self._open is None or self._output[-1]["type"] != kind:
@@ -111,33 +130,52 @@ class Responses:
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             name = item_id("msg" if kind == "message" else "rs", self.id, len(self._output))
             self._output.append({"id": name, "type": kind, "status": "in_progress", "content": [], **own})
-            self._open = []
+            self._open, self._logprobs = [], []
             yield self._item_event("output_item.added", item=self._output[-1])
             yield self._item_event("content_part.added", content_index=0, part=_part(kind, ""))
         self._open.append(text)
-        yield self._item_event(f"{_part(kind, '')['type']}.delta", content_index=0, delta=text, logprobs=[])
+        self._logprobs += logprobs
+        yield self._item_event(
+            f"{_part(kind, '')['type']}.delta", content_index=0, delta=text, logprobs=logprobs
+        )
 
     def _close(self, status: str) -> Iterator[Json]:
         if self._open is None:
             return
         item, text, self._open = self._output[-1], "".join(self._open), None
-        part = _part(item["type"], text)
+        if "call_id" in item:
+            yield from self._called(item, text, status)
+            return
+        part = _part(item["type"], text) | ({"logprobs": self._logprobs} if self._logprobs else {})
         item = self._output[-1] = item | {"status": status, "content": [part]}
         if item["type"] == "reasoning" and "reasoning.encrypted_content" in self._request.include:
             item["encrypted_content"] = seal(text)
-        yield self._item_event(f"{part['type']}.done", content_index=0, text=text, logprobs=[])
+        yield self._item_event(f"{part['type']}.done", content_index=0, text=text, logprobs=self._logprobs)
         yield self._item_event("content_part.done", content_index=0, part=part)
         yield self._item_event("output_item.done", item=item)
 
-    def _call(self, item: Json) -> Iterator[Json]:
-        self._output.append(item)
-        field, name = _STREAMED.get(item["type"], ("", ""))
-        yield self._item_event(
-            "output_item.added", item=item | {"status": "in_progress"} | ({field: ""} if field else {})
+    def _call(self, piece: CallPiece) -> Iterator[Json]:
+        if self._sent.add(piece)[1]:
+            yield from self._close("completed")
+            item = self._toolbox.item(Call(piece.id, piece.name, {})) | {"status": "in_progress"}
+            self._output.append(item | ({STREAMED[item["type"]][0]: ""} if item["type"] in STREAMED else {}))
+            self._open, self._custom = [], CustomInput()
+            yield self._item_event("output_item.added", item=self._output[-1])
+        assert self._open is not None
+        kind = self._output[-1]["type"]
+        self._open.append(
+            text := self._custom.feed(piece.arguments) if kind == "custom_tool_call" else piece.arguments
+        )
+        if text and kind in STREAMED:
+            yield self._item_event(f"{STREAMED[kind][1]}.delta", delta=text)
+
+    def _called(self, item: Json, text: str, status: str) -> Iterator[Json]:
+        field, name = STREAMED.get(item["type"], ("", ""))
+        item = self._output[-1] = (
+            item | {"status": status} | ({field: text} if field else {"arguments": common.arguments(text)})
         )
         if field:
-            yield self._item_event(f"{name}.delta", delta=item[field])
-            yield self._item_event(f"{name}.done", name=item["name"], **{field: item[field]})
+            yield self._item_event(f"{name}.done", name=item["name"], **{field: text})
         yield self._item_event("output_item.done", item=item)
 
     def _end(self, end: End) -> Iterator[Json]:
@@ -148,9 +186,9 @@ class Responses:
                 raise RequestError(f"nothing was compacted: {causes}", status=500)
             usage = Usage(*map(sum, zip(*(astuple(one.usage) for one in end.report.iterations), strict=True)))
         status = "incomplete" if ending.reason == "length" and not self.turn.prewarm else "completed"
-        yield from self._close(status)
-        for call in ending.message.calls:
-            yield from self._call(self._toolbox.item(call))
+        for piece in list(self._sent.rest(ending)):
+            yield from self._call(piece)
+        yield from self._close("completed" if ending.message.calls and not ending.cut else status)
         report = common.report(end)
         self._response |= report | {
             "status": status,
@@ -167,6 +205,13 @@ class Responses:
         if self._request.store is not False:
             self._store.add(self._tenant, self._response, self._request.input, self._previous)
         yield self._event(status, response=self._response, **report)
+
+
+class InputTokens(Responses):
+    """`/v1/responses/input_tokens`, which counts a prompt."""
+
+    def counted(self, reduced: int, whole: int) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": reduced}
 
 
 class Compact(Responses):
@@ -201,6 +246,10 @@ def _part(kind: str, text: str) -> Json:
     if kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _logprobs(chunk: Json) -> list[Json]:
+    return [*((chunk["choices"][0].get("logprobs") or {}).get("content") or ())]
 
 
 def _diagnostics(diagnosis: Diagnosis) -> Json:

@@ -1,6 +1,7 @@
 """Reads a request of OpenAI's Responses API."""
 
 import base64
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,15 +9,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from warmline.server.api import common, handover
+from warmline.server.api import common, handover, parity, unusable
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read
 from warmline.server.api.responses_tools import ResponsesTool, Toolbox, flat_name
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner.notes import tools_note
-from warmline.server.turn import Breakpoint, Call, Edits, Json, Message, RequestError, Summarising, Turn
+from warmline.server.turn import Breakpoint, Call, Edits, Json, Message, RequestError, Role, Summarising, Turn
 
 _SEAL = "warmline:"
 _CALLS = {f"{kind}_call{end}" for kind in ("function", "custom_tool") for end in ("", "_output")}
+_KNOWN = {*_CALLS, "message", "reasoning", "compaction", "compaction_trigger", "additional_tools"}
+_KNOWN |= {"tool_search_call", "tool_search_output"}
 _ITEM_ID = re.compile(r"(?:msg|rs)_([0-9a-f]{24})[0-9a-f]{4,}")
 
 
@@ -26,7 +29,7 @@ class Part(Markable):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: str | None = None
+    image_url: str | Json | None = None
 
 
 Parts = Annotated[list[Part], TextOrParts]
@@ -36,10 +39,12 @@ class Item(Markable):
     """An item of `input`, with the fields of every type."""
 
     type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
+    role: str | None = None
     content: Parts = Field(default_factory=list)
     summary: Parts = Field(default_factory=list)
-    output: Parts = Field(default_factory=list)
+    output: Annotated[
+        Parts, BeforeValidator(lambda value: json.dumps(value) if isinstance(value, dict) else value)
+    ] = Field(default_factory=list)
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
@@ -89,8 +94,9 @@ class ResponsesRequest(common.OpenAIRequest):
     context_management: Annotated[list[ContextManagement], OrEmpty] = Field(
         default_factory=list, max_length=1
     )
-    background: Literal[False] | None = None
-    conversation: None = None
+    session_id: str | None = None
+    top_logprobs: int | None = None
+    truncation: Literal["auto", "disabled"] | None = None
 
 
 def seal(reasoning: str) -> str:
@@ -116,12 +122,19 @@ def to_turn(
     given = common.instructions([request.instructions or ""])
     messages = [Message("system", given, where="instructions")] if given else []
     marks: list[Breakpoint] = [mark for tool in request.tools for mark in tool.marks(-1, request.cache.ttl)]
-    changes = []
+    changes, is_joinable = parity.RESPONSES.check(body), False
+    effort = request.reasoning.effort if request.reasoning else None
     summarising = next((Summarising(one.compact_threshold) for one in request.context_management), None)
     for index, raw in enumerate([*earlier, *request.input], -len(earlier)):
         where = f"input[{index}]" if index >= 0 else "previous_response_id"
-        if _is_hosted(raw.get("type")):
-            changes.append(Change(ChangeKind.HOSTED_ITEM_IGNORED, where))
+        if isinstance(kind := raw.get("type"), str) and kind not in _KNOWN:
+            is_hosted = kind.endswith(("_call", "_call_output", "_list_tools"))
+            changes.append(
+                Change(ChangeKind.HOSTED_ITEM_IGNORED if is_hosted else ChangeKind.CONTENT_REPLACED, where)
+            )
+            role: Role = "assistant" if kind.endswith(("_call", "_request", "program")) else "user"
+            _append(messages, Message(role, (unusable.as_text(raw),), where=where), joins=True)
+            is_joinable = True
             continue
         item = read(Item, raw, where)
         if item.type == "compaction":
@@ -131,11 +144,9 @@ def to_turn(
             if index != len(request.input) - 1:
                 raise RequestError(f"{where}: a compaction_trigger must be the last item", where)
             summarising = Summarising(now=True, pause=True)
-        elif message := _message(item, where, toolbox):
-            if messages and _continues(messages[-1], message):
-                last = messages.pop()
-                message = replace(last, parts=last.parts + message.parts, calls=last.calls + message.calls)
-            messages.append(message)
+        elif message := _message(item, where, toolbox, changes):
+            _append(messages, message, is_joinable)
+            is_joinable = False
         for part in (*item.content, *item.output, item):
             marks += part.marks(len(messages) - 1, request.cache.ttl)
     if not messages:
@@ -145,20 +156,26 @@ def to_turn(
     if request.text and (form := request.text.format) and form.get("type") != "text":
         schema = {"json_schema": {"name": "output"} | form} if form.get("type") == "json_schema" else {}
         sampling["response_format"] = {"type": form.get("type")} | schema
-    unfinished = bool(request.input) and request.input[-1].get("status") in ("in_progress", "incomplete")
+    if "message.output_text.logprobs" in request.include:
+        sampling |= {"logprobs": True, "top_logprobs": request.top_logprobs or 0}
+    unfinished = (
+        not is_joinable
+        and bool(request.input)
+        and request.input[-1].get("status") in ("in_progress", "incomplete")
+    )
     return Turn(
         messages=tuple(messages),
         tools=common.check_tools(list(toolbox.tools.values())),
         choice=toolbox.choice(request.tool_choice, request.parallel_tool_calls is not False),
         model=request.model or "",
-        **common.identity(body, headers, cache_key=request.prompt_cache_key),
+        **common.identity(body, headers, request.session_id, request.prompt_cache_key),
         cited=_cited([*earlier, *request.input], request.previous_response_id),
         breakpoints=request.breakpoints(marks, len(messages) - 1),
         prefill=unfinished and messages[-1].role == "assistant" and not messages[-1].calls,
         prewarm=request.cache.prewarm,
         stream=bool(request.stream),
         compare_with=request.cache.comparison_response_id,
-        template_options=request.template_options(request.reasoning.effort if request.reasoning else None),
+        template_options=request.template_options(effort),
         sampling=common.check_sampling(sampling),
         changes=(*toolbox.changes, *changes),
         edits=Edits(summarising=summarising),
@@ -175,19 +192,18 @@ def _cited(items: Sequence[Json], previous: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, [*(f"resp_{match[1]}" for match in found if match), previous])))
 
 
-def _is_hosted(kind: Any) -> bool:
-    """Whether it is the type of an item that a tool of OpenAI's own leaves."""
-    is_call = isinstance(kind, str) and kind.endswith(("_call", "_call_output", "_list_tools"))
-    return is_call and kind not in _CALLS and kind != "tool_search_call"
+def _append(messages: list[Message], message: Message, joins: bool) -> None:
+    """One reply is several items: reasoning, then text, then calls. Many templates alternate roles."""
+    last = messages[-1] if messages else None
+    if last and last.role == message.role and not (message.reasoning or message.media or last.media):
+        is_reply = last.role == "assistant" and not (last.parts and message.parts and not last.calls)
+        if is_reply or (joins and last.role in ("user", "assistant")):
+            messages[-1] = replace(last, parts=last.parts + message.parts, calls=last.calls + message.calls)
+            return
+    messages.append(message)
 
 
-def _continues(last: Message, message: Message) -> bool:
-    """One reply is several items: reasoning, then text, then calls."""
-    both = last.role == message.role == "assistant"
-    return both and not message.reasoning and not (last.parts and message.parts and not last.calls)
-
-
-def _message(item: Item, where: str, toolbox: Toolbox) -> Message | None:
+def _message(item: Item, where: str, toolbox: Toolbox, changes: list[Change]) -> Message | None:
     def need(field: str) -> Any:
         if (value := getattr(item, field)) is None:
             raise RequestError(f"{where}.{field}: Field required", where)
@@ -198,44 +214,54 @@ def _message(item: Item, where: str, toolbox: Toolbox) -> Message | None:
 
     match item.type:
         case "message":
-            parts, media = _content(item.content, f"{where}.content")
+            parts, media = _content(item.content, f"{where}.content", changes)
             parts = common.instructions(parts) if item.role in ("system", "developer") else parts
-            return Message(need("role"), parts, media=media, where=where)
+            if (role := need("role")) not in ("system", "developer", "user", "assistant"):
+                changes.append(Change(ChangeKind.CONTENT_REPLACED, f"{where}.role"))
+                return Message("user", parts, media=media, where=where)
+            return Message(role, parts, media=media, where=where)
         case "reasoning":
             text = _text(item.content) or _unseal(item.encrypted_content) or _text(item.summary)
             return Message("assistant", reasoning=text, where=where) if text else None
         case "function_call":
-            return call(flat_name(need("name"), item.namespace), common.arguments(item.arguments))
+            return call(
+                flat_name(need("name"), item.namespace), common.arguments(item.arguments, changes, where)
+            )
         case "custom_tool_call":
             return call(flat_name(need("name"), item.namespace), {"input": item.input})
         case "tool_search_call":
-            return call("tool_search", common.arguments(item.arguments))
+            return call("tool_search", common.arguments(item.arguments, changes, where))
         case "function_call_output" | "custom_tool_call_output":
-            parts, media = _content(item.output, f"{where}.output")
-            return Message("tool", parts, call_id=need("call_id"), media=media, where=where)
+            parts, media = _content(item.output, f"{where}.output", changes)
+            if not item.call_id:  # it answers no call, and templates refuse such a result
+                changes.append(Change(ChangeKind.CONTENT_REPLACED, where))
+                return Message("user", parts, media=media, where=where)
+            return Message("tool", parts, call_id=item.call_id, media=media, where=where)
         case "tool_search_output":
             tools = toolbox.load(item.tools, where)
             text = tools_note(tools) if tools else "No further tools were found."
             return Message("tool", (text,), call_id=item.call_id or "", where=where)
-        case "additional_tools":
-            tools = toolbox.load(item.tools, where)
-            return common.definitions(tools, where) if tools else None
-    raise RequestError(f"{where}: an item of type {item.type!r} can't be served", where)
+    tools = toolbox.load(item.tools, where)  # of `additional_tools`
+    return common.definitions(tools, where) if tools else None
 
 
 def _text(parts: list[Part]) -> str:
     return "".join(part.text or "" for part in parts)
 
 
-def _content(content: list[Part], where: str) -> tuple[tuple[str, ...], tuple[Json, ...]]:
+def _content(
+    content: list[Part], where: str, changes: list[Change]
+) -> tuple[tuple[str, ...], tuple[Json, ...]]:
     parts: list[Json] = []
     for index, part in enumerate(content):
-        if part.type == "input_image" and part.image_url:
-            parts.append({"type": "image_url", "image_url": {"url": part.image_url}})
+        if part.image_url:  # gateways leave it in Chat's shape
+            image = part.image_url if isinstance(part.image_url, dict) else {"url": part.image_url}
+            parts.append({"type": "image_url", "image_url": image})
         elif part.text is None and part.refusal is None:
-            raise RequestError(
-                f"{where}[{index}]: a part of type {part.type!r} with this content can't be served", where
-            )
+            if part.type in ("input_text", "output_text", "text"):
+                raise RequestError(f"{where}[{index}].text: Field required", where)
+            parts.append({"type": "text", "text": unusable.as_text(part.model_dump(exclude_unset=True))})
+            changes.append(Change(ChangeKind.CONTENT_REPLACED, f"{where}[{index}]"))
         elif text := part.text or part.refusal:
             parts.append({"type": "text", "text": text})
     return common.texts_and_media(parts)

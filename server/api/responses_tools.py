@@ -55,6 +55,17 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
+def custom_tool(
+    name: str, description: str | None, form: InputFormat | None, place: str, changes: list[Change]
+) -> Tool:
+    """One that takes bare text, as a function of one argument."""
+    description = description or ""
+    if form and form.definition:
+        description += f"\n\nThe input follows this {form.syntax} grammar:\n{form.definition}"
+        changes.append(Change(ChangeKind.CUSTOM_GRAMMAR_NOT_ENFORCED, place))
+    return Tool(name, description, _CUSTOM_SCHEMA)
+
+
 class Toolbox:
     """A request's tools of every type as plain functions, and the way back from a call to an item."""
 
@@ -88,13 +99,7 @@ class Toolbox:
             if spec.type == "function":
                 tool = Tool(name, spec.description, spec.parameters, spec.strict)
             elif spec.type == "custom":
-                description = spec.description or ""
-                if spec.format and spec.format.definition:
-                    description += (
-                        f"\n\nThe input follows this {spec.format.syntax} grammar:\n{spec.format.definition}"
-                    )
-                    self.changes.append(Change(ChangeKind.CUSTOM_GRAMMAR_NOT_ENFORCED, place))
-                tool = Tool(name, description, _CUSTOM_SCHEMA)
+                tool = custom_tool(name, spec.description, spec.format, place, self.changes)
             elif spec.type == "tool_search" and spec.execution == "client":
                 tool = Tool("tool_search", spec.description, spec.parameters)
             else:
@@ -107,6 +112,8 @@ class Toolbox:
         match value:
             case None | "auto" | "required" | "none":
                 return ToolChoice(value or "auto", parallel=parallel)
+            case {"type": "auto" | "required" | "none" as mode}:
+                return ToolChoice(mode, parallel=parallel)
             case {"type": "allowed_tools"}:
                 allowed = read(AllowedTools, value, "tool_choice")
                 names = [name for spec in allowed.tools for name in self._named_by(spec)]

@@ -5,27 +5,34 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from warmline.server.api.chat import Chat, ChatRequest
+from warmline.server.api.chat import Chat
+from warmline.server.api.chat_in import ChatRequest
 from warmline.server.api.common import Exchange
 from warmline.server.api.messages import Count, Messages
-from warmline.server.api.responses import Compact, Responses
+from warmline.server.api.responses import Compact, InputTokens, Responses
 from warmline.server.api.responses_in import ResponsesRequest
+from warmline.server.api.responses_replay import input_items, replayed
 from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import OwnRoute, answer, as_request_error, read_json, service_of, taking
+from warmline.server.api.truncation import shortened
 from warmline.server.backends.backend import Caller
 from warmline.server.reply import Event
-from warmline.server.turn import Json
+from warmline.server.turn import Json, TooLong, Turn
 
 router = APIRouter(route_class=OwnRoute)
 
 
 @router.post("/v1/chat/completions", openapi_extra=taking(ChatRequest))
 async def chat(request: Request) -> Response:
-    return await _generate(Chat(await read_json(request), request.headers), request)
+    body = await read_json(request)
+    if request.app.state.forces_usage and body.get("stream"):
+        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    return await _generate(Chat(body, request.headers), request)
 
 
 @router.post("/v1/responses", openapi_extra=taking(ResponsesRequest))
@@ -38,22 +45,48 @@ async def responses(request: Request) -> Response:
 
 @router.post("/v1/messages", openapi_extra=taking(Messages.shape))
 async def messages(request: Request) -> Response:
-    return await _as_anthropic(request, lambda body: _generate(Messages(body, request.headers), request))
+    held = request.app.state.responses, tenant_of(request)
+    return await _as_anthropic(
+        request, lambda body: _generate(Messages(body, request.headers, *held), request)
+    )
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=taking(Count.shape))
 async def count_tokens(request: Request) -> Response:
     async def count(body: Json) -> Response:
-        exchange = Count(body, request.headers)
-        turn = replace(exchange.turn, tenant=tenant_of(request))
-        return JSONResponse(exchange.counted(*await service_of(request).count(turn, exchange.options)))
+        return await _count(
+            Count(body, request.headers, request.app.state.responses, tenant_of(request)), request
+        )
 
     return await _as_anthropic(request, count)
 
 
 @router.get("/v1/responses/{response_id}")
-async def get_response(response_id: str, request: Request) -> Response:
-    return JSONResponse(request.app.state.responses.get(tenant_of(request), response_id).response)
+async def get_response(
+    response_id: str, request: Request, stream: bool = False, starting_after: int = -1
+) -> Response:
+    response = request.app.state.responses.get(tenant_of(request), response_id).response
+    if stream:
+        return Response("".join(replayed(response, starting_after)), media_type="text/event-stream")
+    return JSONResponse(response)
+
+
+@router.get("/v1/responses/{response_id}/input_items")
+async def get_input_items(
+    response_id: str,
+    request: Request,
+    after: str = "",
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> Response:
+    stored = request.app.state.responses.get(tenant_of(request), response_id)
+    return JSONResponse(input_items(stored, after, limit, order))
+
+
+@router.post("/v1/responses/input_tokens", openapi_extra=taking(ResponsesRequest))
+async def input_tokens(request: Request) -> Response:
+    body, store = await read_json(request), request.app.state.responses
+    return await _count(InputTokens(body, request.headers, store, tenant_of(request)), request)
 
 
 @router.delete("/v1/responses/{response_id}")
@@ -74,16 +107,44 @@ async def _generate(exchange: Exchange, request: Request) -> Response:
 
 
 async def _reply(exchange: Exchange, request: Request) -> Response:
-    service = service_of(request)
-    turn, arrived = replace(exchange.turn, tenant=tenant_of(request)), time.time()
-    events = await service.serve(turn, exchange.options, Caller(exchange.id, request))
+    turn, arrived = _turn(exchange, request), time.time()
+    events = await _served(exchange, turn, request)
     if (recorder := request.app.state.recorder) and not isinstance(exchange, Compact):
         events = recorder.watch(events, exchange, turn.tenant, request.headers, arrived)
     if not turn.stream:
         async with aclosing(events):
             return JSONResponse(await exchange.whole(events))
     stream = request.app.state.with_heartbeat(_stream(exchange, events))
-    return StreamingResponse(stream, media_type="text/event-stream")
+    return StreamingResponse(_with_life(exchange, stream), media_type="text/event-stream")
+
+
+async def _count(exchange: Count | InputTokens, request: Request) -> Response:
+    counts = await service_of(request).count(_turn(exchange, request), exchange.options)
+    return JSONResponse(exchange.counted(*counts))
+
+
+def _turn(exchange: Exchange, request: Request) -> Turn:
+    turn = replace(exchange.turn, tenant=tenant_of(request))
+    return (
+        replace(turn, tools=()) if request.app.state.excludes_tools and turn.choice.mode == "none" else turn
+    )
+
+
+async def _served(exchange: Exchange, turn: Turn, request: Request) -> AsyncGenerator[Event, None]:
+    shorter = shortened(turn) if isinstance(exchange, Responses) and exchange.truncates else iter(())
+    while True:
+        try:
+            return await service_of(request).serve(turn, exchange.options, Caller(exchange.id, request))
+        except TooLong:
+            if (following := next(shorter, None)) is None:
+                raise
+            turn = following
+
+
+async def _with_life(exchange: Exchange, stream: AsyncGenerator[str, None]) -> AsyncIterator[str]:
+    async with aclosing(stream):
+        async for text in stream:
+            yield text + exchange.heartbeat() if text.startswith(":") else text
 
 
 async def _stream(exchange: Exchange, events: AsyncGenerator[Event, None]) -> AsyncIterator[str]:

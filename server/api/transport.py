@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from warmline.server.api.common import openai_error
+from warmline.server.api.common import openai_error, parsed
 from warmline.server.serving.service import Service
 from warmline.server.turn import Json, RequestError
 
@@ -54,7 +54,7 @@ async def read_json(request: Request) -> Json:
         raise RequestError("the Content-Type must be application/json")
     data = await request.body()
     try:
-        body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)  # refuses nesting past 200
+        body = parsed(data.removeprefix(BOM_UTF8), allow_inf_nan=False)  # refuses nesting past 200
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
@@ -85,6 +85,8 @@ def as_request_error(problem: Exception) -> RequestError:
             return problem
         case HTTPException():
             return RequestError(problem.detail, status=problem.status_code)
+        case RequestValidationError():
+            return RequestError("; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in problem.errors()))
         case ClientDisconnect():
             return RequestError("the client left before it had sent the request")
     logger.error("A request failed", exc_info=problem)

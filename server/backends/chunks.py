@@ -1,4 +1,4 @@
-"""vLLM's Chat chunks as our events. Calls are held until they are whole."""
+"""vLLM's Chat chunks as our events."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pydantic_core import from_json
 
 from warmline.server.masking.reader import CallReader, new_call_id
+from warmline.server.masking.streaming import ArgumentStream
 from warmline.server.masking.thoughts import ThoughtReader
-from warmline.server.reply import Delta, End, Ending, Event, Start, Usage
+from warmline.server.reply import CallPiece, Delta, End, Ending, Event, Start, Usage
 from warmline.server.shapes import without
 from warmline.server.turn import Call, Json, Message
 
@@ -23,24 +24,22 @@ class _Choice:
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     parsed: dict[int, Json] = field(default_factory=dict)  # calls from vLLM's parser, so far
+    streams: dict[int, ArgumentStream] = field(default_factory=dict)  # of those
     ending: Ending | None = None
 
-    def add(self, choice: Json, delta: Json) -> tuple[str, str]:
-        """The reasoning and the text that can be sent now."""
+    def add(self, choice: Json, delta: Json) -> tuple[str, str, list[CallPiece]]:
+        """The reasoning, the text and the arguments that can be sent now."""
         reasoning, text = delta.get("reasoning") or "", delta.get("content") or ""
         if self.thoughts:
             reasoning, text = self.thoughts.feed(text)
             held = self.thoughts.finish() if choice.get("finish_reason") else ("", "")
             reasoning, text = reasoning + held[0], text + held[1]
         reasoning = reasoning if self.shows_reasoning else ""
+        pieces = []
         if self.reader:
-            text = self.reader.feed(text)
+            text, pieces = self.reader.feed(text), self.reader.pieces()
         for position, part in enumerate(delta.get("tool_calls") or ()):
-            call = self.parsed.setdefault(
-                part.get("index", position), {"id": part.get("id"), "name": "", "arguments": ""}
-            )
-            for key in ("name", "arguments"):
-                call[key] += (part.get("function") or {}).get(key) or ""
+            pieces += self._parsed(part.get("index", position), part)
         self.reasoning.append(reasoning)
         self.text.append(text)
         if reason := choice.get("finish_reason"):
@@ -48,26 +47,51 @@ class _Choice:
             text += rest
             whole = "".join(self.text) + rest
             message = Message("assistant", (whole,) if whole else (), "".join(self.reasoning), tuple(calls))
+            cut = self._cut(calls)
             if reason in ("stop", "tool_calls"):
-                reason = "tool_calls" if calls else "stop"
+                reason = "length" if cut else "tool_calls" if calls else "stop"
             # Some parsers and backends count their ids, so that all conversations get the same.
             is_drawn = self.reader and self.reader.draws_ids
             issued = tuple(call.proof for call in calls if is_drawn or call.id.startswith(_VLLM_RANDOM))
-            self.ending = Ending(message, reason, choice.get("stop_reason"), issued)
-        return reasoning, text
+            self.ending = Ending(message, reason, choice.get("stop_reason"), issued, cut)
+        return reasoning, text, pieces
+
+    def _parsed(self, index: int, part: Json) -> list[CallPiece]:
+        """A name is whole once arguments follow it."""
+        call = self.parsed.setdefault(
+            index, {"id": part.get("id") or new_call_id(False), "name": "", "arguments": []}
+        )
+        function = part.get("function") or {}
+        call["name"] += function.get("name") or ""
+        if not (text := function.get("arguments")):
+            return []
+        call["arguments"].append(text)
+        # The call before must end first, and only `_parsed_calls` can say that it is whole.
+        if index not in self.streams and len(self.parsed) == 1:
+            self.streams[index] = ArgumentStream.of_one(call["id"], call["name"])
+        if index not in self.streams:
+            return []
+        self.streams[index].feed(text)
+        return self.streams[index].pieces()
+
+    def _cut(self, calls: list[Call]) -> CallPiece | None:
+        if self.reader:
+            return self.reader.cut(calls)
+        begun = [call for stream in self.streams.values() for call in stream.calls][len(calls) :]
+        return CallPiece(begun[0].id, begun[0].name, "".join(begun[0].text)) if begun else None
 
     def _parsed_calls(self, reason: str) -> list[Call]:
         parsed = list(self.parsed.values())
         calls = []
         for call in parsed[:-1] if reason == "length" else parsed:  # a parser may have completed the last one
             try:
-                arguments = from_json(call["arguments"] or "{}")
+                arguments = from_json("".join(call["arguments"]) or "{}")
                 arguments = from_json(arguments) if isinstance(arguments, str) else arguments  # encoded twice
             except ValueError:
                 arguments = None
             # With an empty object the client's own check tells the model what is missing.
             arguments = arguments if isinstance(arguments, dict) else {}
-            calls.append(Call(call["id"] or new_call_id(short=False), call["name"], arguments))
+            calls.append(Call(call["id"], call["name"], arguments))
         return calls
 
 
@@ -96,13 +120,20 @@ class ChunkReader:
             delta = choice["message" if whole else "delta"]
             if self._silent:
                 delta |= {"content": "", "reasoning": None, "tool_calls": None}
-            reasoning, text = self._choices[choice["index"]].add(choice, delta)
+            reasoning, text, pieces = self._choices[choice["index"]].add(choice, delta)
             rest = without(delta, "content", "tool_calls")
             rest |= {"reasoning": reasoning} if reasoning else {}
-            if reasoning or text or "role" in delta or choice.get("logprobs") or choice.get("token_ids"):
+            if (
+                reasoning
+                or text
+                or pieces
+                or "role" in delta
+                or choice.get("logprobs")
+                or choice.get("token_ids")
+            ):
                 sent = choice | {"delta": rest | {"content": text}}
                 sent |= {"finish_reason": None, "stop_reason": None}
-                yield Delta(reasoning, text, chunk | {"choices": [sent]})
+                yield Delta(reasoning, text, chunk | {"choices": [sent]}, tuple(pieces))
         if whole or not chunk["choices"]:
             counts = chunk["usage"]
             reasoning_tokens = (counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0

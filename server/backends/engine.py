@@ -1,11 +1,14 @@
 """What the local backend needs of an engine. `server/engine` gives it vLLM."""
 
+import sys
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from warmline.scheduler.hints import Hints
 from warmline.server.backends.inbox import Inbox
+from warmline.server.backends.stops import StopStrings
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
 from warmline.server.masking.thoughts import Thinking, ThoughtReader
@@ -43,6 +46,7 @@ class Job:
     thoughts: Callable[[], ThoughtReader] | None = None  # None leaves reasoning to vLLM's parser
     in_thought: bool | None = None  # whether the reply begins inside one; None if that is up to the model
     images: Sequence[tuple[int, str, Image]] = ()  # among `tokens`: each one's offset and URL
+    stops: StopStrings | None = None  # in place of vLLM's own
 
 
 class Generation(Protocol):
@@ -63,6 +67,7 @@ class Engine(Protocol):
     parses_calls: bool
     holds_names: bool = False  # its parser has a grammar for them
     think_tags: tuple[str, str] | None = None
+    media_limits: Mapping[str, int] = MappingProxyType({"image": sys.maxsize})  # in one prompt, by kind
 
     def thinking(self, prompt_tail: str) -> Thinking | None:
         if self.think_tags is None:

@@ -16,6 +16,7 @@ from warmline.server.backends.backend import GenerationRequest, begun
 from warmline.server.backends.engine import Engine, Generation, InterruptCheck, Job, PromptMismatch
 from warmline.server.backends.hinting import hints_for
 from warmline.server.backends.idle import IdleWork
+from warmline.server.backends.media import with_usable_media
 from warmline.server.backends.output import Output, Outputs
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
@@ -64,13 +65,24 @@ class LocalBackend:
         self.can_call = bool(planner and self._shows_tools and (compiler or engine.parses_calls))
 
     async def fitted(self, turn: Turn) -> Turn:
-        """The turn with its images read, and an effort that the model knows."""
+        """The turn with its images read, and with only the media and the effort that the model takes."""
+        turn = with_usable_media(turn, self._engine.media_limits)
         if self._planner is None or self.sizes is None:
             return turn
-        new = dict.fromkeys(url for one in turn.history for url in one.urls if url and url not in turn.images)
-        if images := {url: image for url in new if (image := await self._engine.image(url, turn.tenant))}:
-            self.sizes.note_images(images)
-            turn = replace(turn, images={**turn.images, **images})
+        images, broken = {}, set()
+        for url in dict.fromkeys(
+            url for one in turn.history for url in one.urls if url and url not in turn.images
+        ):
+            try:
+                if image := await self._engine.image(url, turn.tenant):
+                    images[url] = image
+            except RequestError as refusal:
+                if url in turn.messages[-1].urls or refusal.status >= 500:  # its sender can still mend it
+                    raise
+                broken.add(url)
+        self.sizes.note_images(images)
+        turn = with_usable_media(turn, self._engine.media_limits, broken) if broken else turn
+        turn = replace(turn, images={**turn.images, **images}) if images else turn
         return with_known_effort(turn, self._planner.traits.efforts)
 
     async def start(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
@@ -136,6 +148,7 @@ class LocalBackend:
             thoughts=output.thoughts,
             in_thought=output.in_thought,
             images=plan.images if plan else (),
+            stops=output.stops,
         )
 
     async def _cue(self, turn: Turn, plan: Plan | None) -> str:
@@ -154,7 +167,7 @@ class LocalBackend:
         is_last = turn.messages[-1].role == "tool" and reply.text and not reply.calls
         if is_last and planner.traits.reasoning == "dropped at a new user message":
             following = replace(turn, messages=(*turn.messages, reply, Message("user", (".",))))
-            work = partial(self._prefill, replace(job, turn=following, check=None))
+            work = partial(self._prefill, replace(job, turn=following, check=None, stops=None))
             self._idle.add((turn.tenant, job.hints.conversation), work)
 
     async def _prefill(self, earlier: Job) -> None:

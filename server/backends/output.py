@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from warmline.server.backends.engine import Engine
+from warmline.server.backends.stops import StopStrings
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
+from warmline.server.masking.formats import CallFormat
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.reader import CallReader
 from warmline.server.masking.tables import TableBuilder
@@ -27,6 +29,7 @@ class Output:
     reader: Callable[[], CallReader] | None = None
     thoughts: Callable[[], ThoughtReader] | None = None
     in_thought: bool | None = None  # as in `Job`
+    stops: StopStrings | None = None
 
     def violations(self, end: End) -> list[Change]:
         """A bound that the grammar had to relax is checked here."""
@@ -57,6 +60,7 @@ class Outputs:
             self._check_unmasked(mask, sees_tools)
         answer = _answer_schema(turn, mask if form else replace(mask, tools=()))
         is_vllms = not sees_tools or turn.prewarm or (mask.mode == "none" and answer is not None)
+        is_vllms |= bool(mask.tools) and answer == {}
         if form and (
             turn.aside or not is_vllms
         ):  # our grammar bounds white space too, so that a summary ends
@@ -70,7 +74,9 @@ class Outputs:
         if thinking and not is_vllms and (form or not self._engine.parses_calls):
             opener = form.opener if form and mask.tools and not form.anchored else ""
             output = replace(output, thoughts=partial(ThoughtReader, thinking, opener))
-        return output
+        if output.grammar and mask.tools and turn.sampling.get("allowed_token_ids"):
+            raise RequestError("allowed_token_ids can't be used with tools", "allowed_token_ids")
+        return replace(output, stops=_stops(turn, form)) if form and output.grammar and mask.tools else output
 
     def _thinking(self, cue: str, is_prefill: bool) -> tuple[Thinking | None, bool | None]:
         """Only the very end of a prompt counts, since a user's text may hold the tags too."""
@@ -130,8 +136,22 @@ class Outputs:
         return not mask.tools or bool(self._form and self._form.opening(text) == len(text))
 
 
+def _stops(turn: Turn, form: CallFormat) -> StopStrings | None:
+    """One of several choices can't be stopped alone, so vLLM keeps those, and a malformed `stop`."""
+    stop, sampling = turn.sampling.get("stop"), turn.sampling
+    stops = [stop] if isinstance(stop, str) else stop
+    is_sound = (
+        isinstance(stops, list)
+        and 0 < len(stops) <= 64
+        and all(isinstance(one, str) and one for one in stops)
+    )
+    if not (stops and is_sound) or sampling.get("n") not in (None, 1) or sampling.get("min_tokens"):
+        return None
+    return StopStrings(stops, form.opens_call, bool(sampling.get("include_stop_str_in_output")))
+
+
 def _answer_schema(turn: Turn, mask: Mask) -> Json | None:
-    """What `response_format` demands of a reply that makes no call."""
+    """What `response_format` demands of a reply that makes no call. Empty if only vLLM can hold that."""
     if mask.tools and turn.sampling.get("use_beam_search"):
         raise RequestError("beam search can't be used with tools", "use_beam_search")
     match turn.sampling.get("response_format"), turn.sampling.get("structured_outputs"):
@@ -143,8 +163,9 @@ def _answer_schema(turn: Turn, mask: Mask) -> Json | None:
             return schema
         case {"type": "json_object"}, None:
             return {"type": "object"}
-    if mask.tools:
-        raise RequestError(
-            "with tools, the reply's format must be a JSON schema or json_object", "response_format"
-        )
+    if mask.mode == "required":  # no reply is without a call
+        return None
+    if mask.tools and mask.narrowed:
+        problem = "with a narrowed set of tools, the reply's format must be a JSON schema or json_object"
+        raise RequestError(problem, "response_format")
     return {}

@@ -17,7 +17,7 @@ from warmline.server.config import BackendSettings
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.briefing import inlined
 from warmline.server.planner.template import chat_message
-from warmline.server.reply import End, Event, Pending, Report, Usage
+from warmline.server.reply import Delta, End, Event, Pending, Report, Usage
 from warmline.server.shapes import without
 from warmline.server.turn import Json, RequestError, Role, Turn, digest
 
@@ -72,7 +72,9 @@ class RemoteBackend:
                     if turn.stream and not run.has_begun():
                         run.first_token_at = time.monotonic()
                     for event in reader.add(chunk, _usage(chunk["usage"])):
-                        if isinstance(event, End):
+                        if isinstance(event, Delta):
+                            self._check_names([piece.name for piece in event.calls], names)
+                        elif isinstance(event, End):
                             self._check(event, names, request.mask)
                             event = replace(event, report=report)
                         yield event
@@ -123,12 +125,15 @@ class RemoteBackend:
         calls = [call.name for ending in end.endings for call in ending.message.calls]
         if not end.endings:
             raise RequestError(f"the backend {self._name!r} broke off its reply", status=502)
-        if refused := set(calls) - allowed:
+        self._check_names(calls, allowed)
+        if mask.mode == "required" and not calls and end.endings[0].reason != "length":
+            raise RequestError(f"the backend {self._name!r} made no call, and one is required", status=502)
+
+    def _check_names(self, called: list[str], allowed: set[str]) -> None:
+        if refused := set(called) - allowed:
             raise RequestError(
                 f"the backend {self._name!r} called {min(refused)!r}, which is not allowed", status=502
             )
-        if mask.mode == "required" and not calls and end.endings[0].reason != "length":
-            raise RequestError(f"the backend {self._name!r} made no call, and one is required", status=502)
 
     def _refusal(self, status: int, body: bytes) -> RequestError:
         """Only a client's own fault is passed on: the others' words may quote the operator's key."""

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.exceptions import GenerationError
 from vllm.parser import ParserManager
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -31,6 +32,9 @@ from warmline.server.reply import Event
 from warmline.server.shapes import without
 from warmline.server.turn import Image, Json, RequestError
 
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_BANS = ("min_tokens", "bad_words", "allowed_token_ids")
+
 
 class VllmEngine(engine.Engine):
     """The `Engine` that vLLM's Chat handler makes."""
@@ -40,7 +44,12 @@ class VllmEngine(engine.Engine):
         self._handler, self._ranks, self.limits = handler, ranks, limits
         self.ranks: Sequence[int | None] = range(ranks.count) if ranks else [None]
         self.images: Images | None = None
-        tokenizer = handler.renderer.tokenizer
+        tokenizer, processor = handler.renderer.tokenizer, handler.renderer.mm_processor
+        self.media_limits = dict(processor.info.allowed_mm_limits) if processor else {}
+        # We say "none" wherever the calls are ours to read, so our routes do what this flag asks for.
+        self._handler = handler = copy.copy(handler)
+        handler.online_renderer = copy.copy(handler.online_renderer)
+        handler.online_renderer.exclude_tools_when_tool_choice_none = False
         self.parses_calls = bool(handler.parser_cls and handler.parser_cls.tool_parser_cls)
         self.holds_names = self.parses_calls and bool(handler.parser_cls.tool_parser_cls.structural_tag_model)
         self._reasoning_only = ParserManager.get_parser(reasoning_parser_name=reasoning_parser or None)
@@ -61,11 +70,27 @@ class VllmEngine(engine.Engine):
         with as_request_errors():
             if self.images and job.tokens and job.images:
                 proxy.with_images = await self.images.prompt(job.tokens, job.images)
-            proxy.in_thought, handler = job.in_thought, self._handler_for(job, proxy)
-            result = await handler.create_chat_completion(self._request(job), http_request)
-        return self._events(job, _checked(result), proxy)
+            proxy.in_thought, proxy.stops, handler = job.in_thought, job.stops, self._handler_for(job, proxy)
+            request = self._request(await self._within_window(job))
+            with _blaming_fields(job):
+                result = _checked(await handler.create_chat_completion(request, http_request))
+        return self._events(job, result, proxy)
+
+    async def _within_window(self, job: Job) -> Job:
+        """Clients ask for as many tokens as their vendor's model gives, and vLLM would refuse that."""
+        sampling = job.turn.sampling
+        if not (limits := {key: sampling[key] for key in _LIMITS if sampling.get(key)}):
+            return job
+        room = max(
+            self.limits.context - (await self.count(job) if job.tokens is None else len(job.tokens)), 1
+        )
+        clamped = {key: min(most, room) for key, most in limits.items()}
+        return replace(job, turn=replace(job.turn, sampling={**sampling, **clamped}))
 
     async def count(self, job: Job) -> int:
+        job = replace(
+            job, turn=replace(job.turn, sampling=without(job.turn.sampling, *_LIMITS, "min_tokens"))
+        )
         with as_request_errors():
             _, (prompt,) = _checked(await self._handler.render_chat_request(self._request(job)))
         return len(prompt["prompt_token_ids"])
@@ -94,6 +119,8 @@ class VllmEngine(engine.Engine):
             body |= {"add_generation_prompt": False, "continue_final_message": True}
         if turn.prewarm:
             body |= {"max_tokens": 1, "max_completion_tokens": 1, "min_tokens": 0, "n": 1}
+        if job.stops:
+            del body["stop"]
         if not self._thinks:
             body.pop("thinking_token_budget", None)
         if job.hints.grammar:  # a request has one grammar, and ours includes the reply's format
@@ -130,9 +157,22 @@ class VllmEngine(engine.Engine):
                 if line.startswith("data: {"):
                     chunk = json.loads(line[6:])
                     if "error" in chunk:
-                        raise _refusal(chunk["error"])
+                        with _blaming_fields(job):
+                            raise _refusal(chunk["error"])
                     for event in chunks.add(chunk, proxy.usage):
                         yield event
+
+
+@contextmanager
+def _blaming_fields(job: Job) -> Iterator[None]:
+    """A run fails if the request forbids all that its grammar allows, such as the end after a call."""
+    try:
+        yield
+    except (RequestError, GenerationError) as error:
+        field = next(filter(job.turn.sampling.get, _BANS), None)
+        if not (field and job.hints.grammar and getattr(error, "status", 500) == 500):
+            raise
+        raise RequestError(f"{field} forbids every token that the tool mask allows", field) from None
 
 
 def _stock_choice(mask: Mask) -> str | Json:

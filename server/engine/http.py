@@ -15,7 +15,7 @@ from warmline.server.engine.fields import confined
 from warmline.server.engine.generation import as_request_errors
 from warmline.server.turn import Json
 
-HEARTBEAT_S = 10.0
+HEARTBEAT_S = 2.0
 _CLIENT_LEFT = 499
 
 router = APIRouter(route_class=OwnRoute)

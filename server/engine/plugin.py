@@ -76,6 +76,10 @@ class Plugin:
         state.responses = ResponseStore(config.planner.responses_mb << 20)
         state.warmline.conversations.stores.append(state.responses)
         state.while_connected, state.with_heartbeat = http.while_connected, http.with_heartbeat
+        state.forces_usage, state.excludes_tools = (
+            args.enable_force_include_usage,
+            args.exclude_tools_when_tool_choice_none,
+        )
         state.tenants = {tenant_for(key): key for key in args.api_key or [envs.VLLM_API_KEY] if key}
         state.decode, state.block_tokens = planner and planner.encoder.decode, engine.limits.block
         state.read_gauges = partial(read_gauges, args.warmline_gauges)

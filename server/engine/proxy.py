@@ -15,6 +15,7 @@ from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
 from warmline.scheduler.hints import ACTION, INTERRUPTED, MARKERS, TABLE, Hints
 from warmline.server.backends.engine import Generation, InterruptCheck, PromptMismatch
+from warmline.server.backends.stops import StopStrings
 from warmline.server.engine.ranks import Ranks
 from warmline.server.reply import Usage
 from warmline.server.turn import Json
@@ -37,6 +38,11 @@ class EngineProxy(Generation):
         self._planned, self._table = planned, table
         self.with_images: Any = None  # the prompt, if it has any; the handler then has only its tokens
         self.in_thought: bool | None = None  # as in `Job`
+        self.stops: StopStrings | None = None
+        self._read, self._text = (
+            0,
+            "",
+        )  # of an unstreamed reply: the characters that `stops` has had, and gave
         self.report: Json = {}  # the scheduler's, on a request of the self-test
         self.generated: defaultdict[int, list[int]] = defaultdict(list)
         self.usage = Usage()
@@ -74,6 +80,8 @@ class EngineProxy(Generation):
         if self._table:
             params.extra_args = (params.extra_args or {}) | {TABLE: self._table, MARKERS: self._hints.markers}
         in_deltas, check = params.output_kind == RequestOutputKind.DELTA, self._check
+        if self.stops and not in_deltas:
+            self._watch(params)
         if check and not in_deltas:
             check.inbox.on_message = partial(self._watch, params)
             if check.inbox.waiting:
@@ -91,12 +99,26 @@ class EngineProxy(Generation):
                     for choice in output.outputs:
                         known = self.generated[choice.index]
                         known[len(known) if in_deltas else 0 :] = choice.token_ids
-                    if check and not output.finished and check.is_due(self.generated[0]):
+                    is_stopped = self._is_stopped(output.outputs[0], in_deltas)
+                    if not output.finished and (is_stopped or (check and check.is_due(self.generated[0]))):
                         await self._interrupt(output)
+                        self.interrupted = not is_stopped
                         break
                     yield output
-        if self.interrupted:
-            yield output
+                else:
+                    return
+        yield output
+
+    def _is_stopped(self, choice: Any, in_deltas: bool) -> bool:
+        """Cuts the text at a stop string."""
+        if not self.stops:
+            return False
+        text, self._read = choice.text[0 if in_deltas else self._read :], len(choice.text)
+        self._text = ("" if in_deltas else self._text) + self.stops.feed(text, choice.finished())
+        choice.text = self._text
+        if self.stops.matched is not None:
+            choice.finish_reason, choice.stop_reason = "stop", self.stops.matched
+        return self.stops.matched is not None
 
     def _watch(self, params: Any) -> None:
         """vLLM shows nothing of an unstreamed reply until it ends."""
@@ -115,7 +137,7 @@ class EngineProxy(Generation):
         await tell_schedulers(self._client, INTERRUPTED + self._hints.lease)
         (choice,) = output.outputs
         choice.token_ids, choice.finish_reason = list(choice.token_ids), "stop"
-        self.interrupted = output.finished = True
+        output.finished = True
 
     @contextmanager
     def _rank(self, asked: int | None) -> Iterator[int | None]:

@@ -56,18 +56,20 @@ def _members(tags: Tags, schema: Json, text: str, at: int) -> tuple[Json, int]:
     starts = f"(?:(?P<json>{json_start})|{spaced_regex(tags.value_start)})"
     head, arguments = re.compile(f"{re.escape(tags.key_start)}(.*?){starts}", re.DOTALL), {}
     while member := head.match(text, at):
-        own = _inner(schema, schema, member[1])
+        own = inner_schema(schema, schema, member[1])
         if tags.json_start:  # the tag says which it is
             own = {"not": {"type": "string"}} if member["json"] else {"type": "string"}
-        arguments[member[1]], at = _value(tags, own, schema, text, member.end())
+        arguments[member[1]], at = read_value(tags, own, schema, text, member.end())
         at = _past_space(text, at)
     return arguments, at
 
 
-def _value(tags: Tags, own: Any, root: Json, text: str, start: int) -> tuple[Any, int]:
+def read_value(tags: Tags, own: Any, root: Json, text: str, start: int) -> tuple[Any, int]:
     """Between tags, `5` is a number only if the schema lets it be one."""
     stop = text.index(tags.value_end, start)
     bare = text[start:stop]
+    if is_text(own, root):
+        return bare, stop + len(tags.value_end)
     with suppress(ValueError):
         is_python = tags.python and bare in PYTHONS
         value, after = (PYTHONS[bare], stop) if is_python else _DECODER.raw_decode(text, start)
@@ -92,15 +94,17 @@ def _tree(tags: Tags, text: str, at: int) -> tuple[list[tuple[str, Any]], int]:
 
 def _from_tree(node: str | list[tuple[str, Any]], own: Any, root: Json, item: str) -> Any:
     """The first reading that fits the schema."""
+    if isinstance(node, str) and is_text(own, root):
+        return node
     readings: list[Any] = [node] if node else ["", None, [], {}]
     if isinstance(node, list):
         readings = []
         if all(key == item for key, _ in node):
-            inner = [_inner(own, root, index) for index in range(len(node))]
+            inner = [inner_schema(own, root, index) for index in range(len(node))]
             readings.append([_from_tree(one, inner[at], root, item) for at, (_, one) in enumerate(node)])
         if len(dict(node)) == len(node) and not (readings and is_valid(readings[0], own, root)):
             readings.insert(
-                0, {key: _from_tree(one, _inner(own, root, key), root, item) for key, one in node}
+                0, {key: _from_tree(one, inner_schema(own, root, key), root, item) for key, one in node}
             )
         return readings[0] if readings else {}
     with suppress(ValueError):
@@ -109,7 +113,24 @@ def _from_tree(node: str | list[tuple[str, Any]], own: Any, root: Json, item: st
     return next((value for value in readings if is_valid(value, own, root)), readings[0])
 
 
-def _inner(schema: Any, root: Json, place: str | int) -> Any:
+def is_text(schema: Any, root: Json) -> bool | None:
+    """Whether its types say that a value must be a string, or can't be. None if they say neither."""
+    kinds = []
+    for branch in _branches(schema, root, 0):
+        if "type" in branch or not branch.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
+            own = branch.get("type")
+            kinds += [
+                *(own if isinstance(own, list) else [own]),
+                *(["null"] if branch.get("nullable") else []),
+            ]
+    if schema == {"not": {"type": "string"}} or (
+        kinds and not any(kind in ("string", None) for kind in kinds)
+    ):
+        return False
+    return True if kinds and all(kind == "string" for kind in kinds) else None
+
+
+def inner_schema(schema: Any, root: Json, place: str | int) -> Any:
     """A schema that admits at least what the member or item at `place` may be."""
     found = []
     for branch in _branches(schema, root, 0):

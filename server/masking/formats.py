@@ -85,6 +85,13 @@ class CallFormat:
         """A regex whose group is the name of a reply's first call."""
         return spaced_regex(self.opener + self.first + self.before) + r'([^"<>\[\n{]+?)(?::\d+)?["<>\[\n{ ]'
 
+    @property
+    def opens_call(self) -> re.Pattern[str]:
+        """Finds where a call has begun."""
+        if self.channels:
+            return re.compile(" to=(?!user|self)(?=.{4})", re.DOTALL)
+        return re.compile(re.escape(self.opener))
+
     def opening(self, text: str) -> int:
         """Where in `text` a call begins, or may begin once more has come; else its length."""
         if self.channels:

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 
 from warmline.server.config import Config, Machine, MachineState, Rule, ToolPolicy
 from warmline.server.turn import Message, Mode, RequestError, Tool, Turn
+
+MAX_MACHINE = 16_384  # characters of a request's own, as JSON
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ NO_CALLS = Mask("none", (), 1, narrowed=False)
 
 def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
     """Each source can only take away, so a request never widens the operator's policy."""
+    if (
+        isinstance(asked.machine, Machine)
+        and len(asked.machine.model_dump_json(exclude_defaults=True)) > MAX_MACHINE
+    ):
+        raise RequestError(f"warmline.tools.machine is over {MAX_MACHINE} characters", "warmline.tools")
     try:
         config.check_policy(asked, "warmline.tools")
     except ValueError as error:
@@ -38,8 +46,11 @@ def resolve(turn: Turn, asked: ToolPolicy, config: Config) -> Mask:
 
     rules: dict[str, Rule] = {"the server's policy": config.tools, "warmline.tools": asked}
     states: dict[str, str] = {}
-    for name in filter(None, (config.tools.machine, asked.machine)):
-        states[name], rule = current_state(config.machines[name], turn.messages, config)
+    for place, given in (("tools", config.tools.machine), ("warmline.tools", asked.machine)):
+        if given is None:
+            continue
+        name, machine = (given, config.machines[given]) if isinstance(given, str) else (place, given)
+        states[name], rule = current_state(machine, turn.messages, config)
         rules[f"state {states[name]!r} of machine {name!r}"] = rule
     tools = tuple(
         tool
@@ -89,10 +100,15 @@ def _permits(rule: Rule, name: str, config: Config) -> bool:
 
 def current_state(machine: Machine, messages: Sequence[Message], config: Config) -> tuple[str, MachineState]:
     """Replay the history. Nothing is stored, so retries, branches and restarts agree."""
+
+    @cache
+    def after(name: str, kinds: tuple[str, ...], tool: str) -> str:
+        moves = (move for move in machine.states[name].next if move.on in kinds)
+        return next((move.to for move in moves if _matches(move.tools, tool, config)), name)
+
     name = machine.start
     for kinds, tool in _events(messages):
-        moves = (move for move in machine.states[name].next if move.on in kinds)
-        name = next((move.to for move in moves if _matches(move.tools, tool, config)), name)
+        name = after(name, kinds, tool)
     return name, machine.states[name]
 
 

@@ -1,7 +1,7 @@
 """Reads text and calls out of a reply as it streams.
 
 vLLM's parsers look for a call's closing tag, so they cut an argument that holds one, and some
-complete a call that was cut off. This one follows the format's row, and gives only whole calls.
+complete a call that was cut off. This one follows the format's row, and never does.
 """
 
 import json
@@ -14,6 +14,8 @@ from itertools import count
 from warmline.server.masking.arguments import read_arguments
 from warmline.server.masking.formats import CallFormat, Channels
 from warmline.server.masking.spelling import spaced_regex, unfinished
+from warmline.server.masking.streaming import CallStream
+from warmline.server.reply import CallPiece
 from warmline.server.turn import Call, Tool
 
 
@@ -30,6 +32,11 @@ class CallReader:
         self._prefill = len("".join(self._held))
         self._in_calls, self._in_message = False, bool(call_format.channels and prefill)
         self._past_start = not (tools or call_format.channels)
+        names = "|".join(map(re.escape, sorted(self._schemas, key=len, reverse=True))) or "(?!)"
+        # The space before a channel's header may have gone with the thought before it.
+        before = call_format.before.replace(" ", "~") if call_format.channels else call_format.before
+        self._head = f"{spaced_regex(before)}(?P<name>{names}){spaced_regex(call_format.after)}"
+        self._stream, self._streamed = CallStream(call_format, self._schemas, self._head, self._new_id), 0
 
     def feed(self, delta: str) -> str:
         """The text that is now certain not to belong to a call."""
@@ -48,6 +55,18 @@ class CallReader:
         end = start if self._past_start else len(text[:start].rstrip())
         self._held = [text[end:]]
         return self._new(text[:end])
+
+    def pieces(self) -> list[CallPiece]:
+        """Of the calls, since it was last asked."""
+        if self._in_calls:
+            self._stream.feed("".join(self._held[self._streamed :]))
+            self._streamed = len(self._held)
+        return self._stream.pieces()
+
+    def cut(self, calls: Sequence[Call]) -> CallPiece | None:
+        """The call that had begun after those that `finish` gave."""
+        begun = self._stream.calls[len(calls) :]
+        return CallPiece(begun[0].id, begun[0].name, "".join(begun[0].text)) if begun else None
 
     def _in_channels(self, channels: Channels, text: str) -> str:
         """Under any header but those of text, the rest of the reply is calls."""
@@ -70,7 +89,9 @@ class CallReader:
         text = "".join(self._held)
         calls = list(self._calls(text)) if self._in_calls else []
         # An anchored opener is ordinary JSON, which `response_format` may have asked for.
-        is_text = not self._in_calls or (self._format.anchored and not calls and _is_json(text))
+        is_text = not self._in_calls or (
+            self._format.anchored and not (calls or self._stream.calls) and _is_json(text)
+        )
         if self._format.channels:  # a header that was cut off is no text, but one that no mask held may be
             is_text = self._in_message or (self._in_calls and not self._schemas)
         return (self._new(text) if is_text and not self._past_start else ""), calls
@@ -82,13 +103,9 @@ class CallReader:
         return text[own:]
 
     def _calls(self, text: str) -> Iterator[Call]:
-        form = self._format
-        names = "|".join(map(re.escape, sorted(self._schemas, key=len, reverse=True))) or "(?!)"
-        # The space before a channel's header may have gone with the thought before it.
-        before = spaced_regex(form.before.replace(" ", "~") if form.channels else form.before)
-        call = f"{before}(?P<name>{names}){spaced_regex(form.after)}"
+        form, ids = self._format, (call.id for call in self._stream.calls)
         lead, at = f"~{form.opener}{form.first}", 0
-        while match := re.compile(spaced_regex(lead) + call).match(text, at):
+        while match := re.compile(spaced_regex(lead) + self._head).match(text, at):
             try:
                 arguments, at = read_arguments(form, self._schemas[match["name"]], text, match.end())
             except (ValueError, RecursionError):
@@ -96,9 +113,12 @@ class CallReader:
             closer = re.compile(spaced_regex(form.closer)).match(text, at)
             if not closer or not isinstance(arguments, dict):
                 return
-            counted = form.counted_ids.format(name=match["name"], number=next(self._numbers))
-            yield Call(counted or new_call_id(form.short_ids), match["name"], arguments)
+            yield Call(next(ids, "") or self._new_id(match["name"]), match["name"], arguments)
             lead, at = form.between or "", closer.end()
+
+    def _new_id(self, name: str) -> str:
+        counted = self._format.counted_ids.format(name=name, number=next(self._numbers))
+        return counted or new_call_id(self._format.short_ids)
 
     @property
     def draws_ids(self) -> bool:

@@ -62,6 +62,8 @@ class ReplyAccumulator:
 
     def add(self, event: Event, after_start: Sequence[Event]) -> Iterator[Event]:
         """What to send now for an event of the current run."""
+        if isinstance(event, Delta):
+            event = replace(event, calls=tuple(one for one in event.calls if not self._is_ours(one.name)))
         if isinstance(event, End):
             message = event.endings[0].message
             self._text += (_GAP if self._text and message.text else "") + message.text
@@ -77,7 +79,7 @@ class ReplyAccumulator:
             # OpenAI's SDK would join a second role to the first.
             delta = without(choice["delta"], "role") | {"content": text}
             chunk = without(event.chunk, "prompt_token_ids", "prompt_text")  # the first run has told those
-            yield Delta(event.reasoning, text, chunk | {"choices": [choice | {"delta": delta}]})
+            yield Delta(event.reasoning, text, chunk | {"choices": [choice | {"delta": delta}]}, event.calls)
 
     def end(self) -> End:
         end, ending = self._ends[-1], self._ends[-1].endings[0]
@@ -93,5 +95,6 @@ class ReplyAccumulator:
             changes=tuple(dict.fromkeys(change for one in reports for change in one.changes)),
             iterations=() if is_plain else tuple(self._iterations),
         )
-        endings = (replace(ending, message=message, reason=reason), *end.endings[1:])
+        cut = None if ending.cut and self._is_ours(ending.cut.name) else ending.cut
+        endings = (replace(ending, message=message, reason=reason, cut=cut), *end.endings[1:])
         return replace(end, endings=endings, usage=self.usage, report=report)

@@ -1,28 +1,13 @@
 """What clients send, as one `Turn`."""
 
 import pytest
+from support.reading import HELLO, anthropic, chat, responses
 
-from warmline.server.api.chat import Chat
-from warmline.server.api.messages import Messages
-from warmline.server.api.responses import Responses
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import ResponsesTool, Toolbox
 from warmline.server.turn import Breakpoint, Call, RequestError
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
-HELLO = {"role": "user", "content": "Hello"}
-
-
-def chat(*messages, headers=(), **fields):
-    return Chat({"messages": list(messages), **fields}, dict(headers)).turn
-
-
-def anthropic(*messages, **fields):
-    return Messages({"messages": list(messages), "max_tokens": 5, **fields}, {}).turn
-
-
-def responses(*items, **fields):
-    return Responses({"input": list(items), **fields}, {}, ResponseStore(1 << 20)).turn
 
 
 def identities(turn):

@@ -1,5 +1,6 @@
 """The official SDKs run a tool loop against a model that really calls tools, while the clock ticks."""
 
+import asyncio
 import json
 import re
 from pathlib import Path
@@ -217,3 +218,53 @@ def test_a_summary_is_written_by_the_backend_that_the_config_names(client, relay
     reply = Sdks(client, GRANITE).send("chat", made)
     assert "history_summarised" in reply.kinds and "routed" not in reply.kinds and reply.prompt < 1200
     assert [body["response_format"]["json_schema"]["name"] for body in relay.requests] == ["summary"]
+
+
+def balance_tool(asked):
+    def get_balance(user_id: str) -> str:
+        """Get the account balance of a user id."""
+        asked.append(user_id)
+        return RESULTS["get_balance"]
+
+    return get_balance
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_finishes_a_loop(url, stream):
+    """Its second request has only a thread and the result."""
+    asked = []
+    runner = anthropic.Anthropic(base_url=url, api_key="-").beta.messages.tool_runner(
+        model=GRANITE,
+        max_tokens=80,
+        system="You are a bank's assistant.",
+        messages=[{"role": "user", "content": "What is the balance of the user id u_73?"}],
+        tools=[anthropic.beta_tool(balance_tool(asked))],
+        extra_body={"temperature": 0},
+        stream=stream,
+    )
+    last = runner.until_done()
+    assert asked == ["u_73"] and "125" in last.content[0].text and last.usage.cache_read_input_tokens > 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
+def test_openais_agents_sdk_finishes_a_loop(url, kind, stream):
+    import agents
+
+    async def run(asked):
+        agent = agents.Agent(
+            "bank",
+            instructions="You are a bank's assistant.",
+            model=getattr(agents, kind)(GRANITE, openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-")),
+            model_settings=agents.ModelSettings(temperature=0, max_tokens=80),
+            tools=[agents.function_tool(balance_tool(asked))],
+        )
+        task = "What is the balance of the user id u_73?"
+        if not stream:
+            return (await agents.Runner.run(agent, task)).final_output
+        result = agents.Runner.run_streamed(agent, task)
+        assert len([event async for event in result.stream_events()]) > 10
+        return result.final_output
+
+    agents.set_tracing_disabled(True)
+    assert "125" in asyncio.run(run(asked := [])) and asked == ["u_73"]

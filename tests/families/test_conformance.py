@@ -1,6 +1,7 @@
 """Every family's prompts, calls and thoughts. Stock vLLM's own front end is the judge of a prompt."""
 
 import asyncio
+import json
 import re
 from array import array
 from dataclasses import replace
@@ -266,8 +267,12 @@ def test_the_grammar_takes_each_call_as_written_and_the_reader_gives_its_values(
     assert not accepts(compiler.compile(Mask("none", (), 1, False)), text)
     for chunks in ([text], list(text)):
         reader = CallReader(profile.format, tools)
-        shown, (rest, read) = "".join(map(reader.feed, chunks)), reader.finish()
+        fed = [(reader.feed(chunk), reader.pieces()) for chunk in chunks]
+        shown, (rest, read) = "".join(own for own, _ in fed), reader.finish()
         assert not (shown + rest).strip()
+        sent = "".join(piece.arguments for _, pieces in fed for piece in pieces)
+        whole = "".join(json.dumps(one.arguments, ensure_ascii=False) for one in read)
+        assert sent == whole or (profile.format.tags.item and whole.startswith(sent) and sent)
         assert [(one.name, one.arguments) for one in read] == [(one.name, one.arguments) for one in calls]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -22,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
             status, text = response.status_code, response.text
         self.send_response(status)
         self.end_headers()
+        time.sleep(self.server.delay)
         self.wfile.write(text.encode())
 
     def log_message(self, *args):
@@ -32,6 +34,7 @@ class Handler(BaseHTTPRequestHandler):
 def relaying():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.requests, server.scripted = f"http://127.0.0.1:{server.server_port}", [], []
+        server.delay = 0  # seconds between a reply's headers and its body
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

@@ -46,6 +46,12 @@ def test_the_schedulers_own_tests_pass():
     assert done.returncode == 0, done.stdout[-5000:]
 
 
+def test_every_field_of_its_requests_has_been_decided():
+    command = [*on_gpu_path(NEWER), sys.executable, "-m", "pytest", "-q", "tests/api", "-k", "stock_vllm"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout[-5000:]
+
+
 def test_the_renderers_that_are_written_in_python_conform():
     """They change from release to release, as a model's own template does not."""
     chosen = "deepseek-v4 or deepseek-v3.2 or tekken or gpt-oss"

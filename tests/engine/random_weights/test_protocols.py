@@ -87,7 +87,12 @@ def test_a_malformed_body_is_a_400(client, protocol, content):
 
 @every_protocol
 def test_two_tools_of_one_name_an_unknown_model_and_too_long_a_prompt(client, protocol):
-    assert "two tools" in refused(client, protocol, json=body(protocol, "Hi", TOOLS * 2))["message"]
+    assert (
+        "two tools"
+        in refused(
+            client, protocol, json=body(protocol, "Hi", [*TOOLS, TOOLS[0] | {"description": "Another"}])
+        )["message"]
+    )
     assert "other" in refused(client, protocol, 404, json=body(protocol, "Hi", model="other"))["message"]
     error = refused(client, protocol, json=body(protocol, " word" * 50_000))
     if protocol == "messages":

@@ -1,0 +1,71 @@
+"""A stored response, read again: its input items page by page, and its output as a stream."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from warmline.server.api.common import sse
+from warmline.server.api.responses import STREAMED
+from warmline.server.api.responses_store import Stored
+from warmline.server.planner.memory import unchain
+from warmline.server.turn import Json, RequestError, digest
+
+
+def input_items(stored: Stored, after: str, limit: int, order: str) -> Json:
+    given = unchain(stored.items)
+    given = given[: len(given) - len(stored.response["output"])]
+    items = [_listed(item, digest(stored.response["id"], str(at)).hex()) for at, item in enumerate(given)]
+    items = items if order == "asc" else items[::-1]
+    ids = [item["id"] for item in items]
+    if after and after not in ids:
+        raise RequestError(f"after: there is no item {after[:80]!r}", "after", 404)
+    start = ids.index(after) + 1 if after else 0
+    page = ids[start : start + limit] or [""]
+    ends = {"first_id": page[0], "last_id": page[-1], "has_more": start + limit < len(items)}
+    return {"object": "list", "data": items[start : start + limit]} | ends
+
+
+def _listed(item: Json, name: str) -> Json:
+    item = {"type": "message", "status": "completed"} | item | {"id": item.get("id") or f"item_{name}"}
+    if item["type"] == "message" and isinstance(text := item.get("content"), str):
+        own = (
+            {"type": "output_text", "annotations": []}
+            if item.get("role") == "assistant"
+            else {"type": "input_text"}
+        )
+        item["content"] = [own | {"text": text}]
+    return item
+
+
+def replayed(response: Json, starting_after: int) -> Iterator[str]:
+    """Each text comes as one delta, so the numbers are not those of the first stream."""
+    for number, (name, fields) in zip(count(), _events(response)):
+        if number > starting_after:
+            yield sse({"type": f"response.{name}", "sequence_number": number, **fields})
+
+
+def _events(response: Json) -> Iterator[tuple[str, Json]]:
+    begun: Json = response | {
+        "status": "in_progress",
+        "output": [],
+        "usage": None,
+        "incomplete_details": None,
+    }
+    yield from ((name, {"response": begun}) for name in ("created", "in_progress"))
+    for index, item in enumerate(response["output"]):
+        own, (field, name) = (
+            {"output_index": index, "item_id": item["id"]},
+            STREAMED.get(item["type"], ("", "")),
+        )
+        empty: Json = {field: ""} if field else {"content": []} if "content" in item else {}
+        yield "output_item.added", {"output_index": index, "item": item | empty}
+        if field:
+            yield f"{name}.delta", own | {"delta": item[field]}
+            yield f"{name}.done", own | {"name": item["name"], field: item[field]}
+        for at, part in enumerate(item.get("content", ())):
+            place = own | {"content_index": at}
+            yield "content_part.added", place | {"part": part | {"text": ""}}
+            yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
+            yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
+            yield "content_part.done", place | {"part": part}
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield response["status"], {"response": response}
