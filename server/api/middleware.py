@@ -20,8 +20,8 @@ MAX_BODY_BYTES = 64 << 20
 _OPEN = re.compile(r"/(health|ping|metrics|load|version|openapi\.json|docs|inspector(/[\w.]*)?)")
 # These keep tenants apart. vLLM's others share one cache or control the engine, so keys close them.
 _SEPARATED = re.compile(
-    r"/(v1/(models|(chat/)?completions|messages(/count_tokens)?|responses(/[^/]+)?|warmline/.*)"
-    r"|tokenize|detokenize|tokenizer_info)/?"
+    r"/(v1/(models|(chat/)?completions|messages(/count_tokens)?|responses(/[^/]+(/input_items)?)?"
+    r"|warmline/.*)|tokenize|detokenize|tokenizer_info)/?"
 )
 _TOO_LARGE = f"the request is larger than {MAX_BODY_BYTES >> 20} MB"
 

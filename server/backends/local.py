@@ -76,8 +76,8 @@ class LocalBackend:
             try:
                 if image := await self._engine.image(url, turn.tenant):
                     images[url] = image
-            except RequestError as refusal:
-                if url in turn.messages[-1].urls or refusal.status >= 500:  # its sender can still mend it
+            except Exception:  # a fetch or a decoder may raise anything
+                if url in turn.messages[-1].urls:  # its sender can still mend it
                     raise
                 broken.add(url)
         self.sizes.note_images(images)

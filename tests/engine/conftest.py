@@ -1,6 +1,7 @@
 """Real servers. A start takes about a minute, so each is shared by the tests of a folder."""
 
 import os
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +20,8 @@ os.environ.setdefault("VLLM_CACHE_ROOT", str(HERE.parents[1] / "build" / "vllm")
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // int(workers), 1)))
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+# vLLM logs a 404 as an error, and also a run whose sampling forbids all that its mask allows.
+EXPECTED = re.compile("Error with model|chatcmpl-unmeetable")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,7 +43,7 @@ def start(tmp_path_factory):
                 client.pid, client.log = process.pid, log
                 yield client
             errors = [line for line in log.read_text().splitlines() if " ERROR " in line]
-            assert not [line for line in errors if "Error with model" not in line][-40:]  # vLLM logs a 404 so
+            assert not [line for line in errors if not EXPECTED.search(line)][-40:]
             assert httpx.get(f"{url}/health").is_success
 
     return start

@@ -129,6 +129,15 @@ class TestHybrid:
         refused = client.post(PATHS["chat"], json=request("chat", "Bad", ["data:image/png;base64,AAAA"]))
         assert refused.status_code == 400
 
+    def test_an_older_image_that_is_damaged_or_gone_becomes_a_placeholder(self, client):
+        urls = ["data:image/png;base64,AAAA", f"{client.base_url}/gone.png", picture("red")]
+        reply = send(client, "chat", request("chat", "Old", urls), headers={"x-session-id": "old"})
+        assert (
+            window_of(client, "old").count("[image left out")
+            == 2
+            == str(reply.report).count("content_replaced")
+        )
+
     def test_a_loops_next_prompt_is_prefilled_while_the_user_thinks(self, client):
         made = request("chat", "Think", [picture("red")] * 6, chat_template_kwargs={})
         for message in made["messages"][2::2]:

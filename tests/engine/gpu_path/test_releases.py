@@ -5,7 +5,7 @@ import sys
 
 import httpx
 import pytest
-from support.http import body, gauge, send
+from support.http import PATHS, body, gauge, send
 from support.releases import NEWER, ROOT, on_gpu_path
 
 from warmline.benchmarks.servers import COMMANDS, free_port, running
@@ -30,13 +30,23 @@ def test_a_server_whose_plans_are_ignored_does_not_start(ignoring_plans):
 
 def test_without_the_self_test_it_serves_each_whole_history_plainly(ignoring_plans, tmp_path):
     (tmp_path / "ours.toml").write_text("server.self_test = false")
-    command = [*ignoring_plans, "--config", str(tmp_path / "ours.toml")]
+    flags = ["--enable-force-include-usage", "--exclude-tools-when-tool-choice-none"]
+    command = [*ignoring_plans, *flags, "--config", str(tmp_path / "ours.toml")]
     with running(command, tmp_path / "log") as url, httpx.Client(base_url=url, timeout=600) as client:
         reply = send(client, "chat", body("chat", "Hi", system=" word" * 300, tokens=1))
         assert (
             reply.prompt > 300 and {"kind": "served_plainly", "where": "planner"} in reply.report["changes"]
         )
         assert gauge(client, "warmline_planner_faults_total") == 1
+
+        # Two flags of vLLM's, which need a server of their own.
+        tools, off = [{"name": "read", "description": "word " * 100}], {"add_special_tokens": True}
+        sizes = [
+            send(client, "chat", body("chat", "Hi", tools, mode, tokens=1) | off).prompt
+            for mode in ("auto", "none")
+        ]
+        assert sizes[0] > 100 > sizes[1]
+        assert '"completion_tokens"' in client.post(PATHS["chat"], json=body("chat", "Hi", stream=True)).text
 
 
 def test_the_schedulers_own_tests_pass():

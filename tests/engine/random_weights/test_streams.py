@@ -208,7 +208,11 @@ def test_a_reported_request_is_served(client, data, name):
 )
 def test_sampling_that_no_reply_can_meet_is_a_400(client, field):
     reply = client.post(
-        PATHS["chat"], json=body("chat", "Go.", writer(1), tokens=200) | one_call("chat") | field
+        PATHS["chat"],
+        json=body("chat", "Go.", writer(1), tokens=200)
+        | one_call("chat")
+        | field
+        | {"request_id": "unmeetable"},
     )
     assert reply.status_code == 400 and next(iter(field)) in reply.text
 
