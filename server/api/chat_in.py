@@ -155,7 +155,7 @@ def to_turn(request: ChatRequest, body: Json, headers: Mapping[str, str]) -> Tur
         prewarm=request.cache.prewarm,
         stream=bool(request.stream),
         template_options=request.template_options(request.reasoning_effort) | controls,
-        sampling=common.check_sampling(without(body, *_OURS)),
+        sampling=common.check_sampling(without(body, *_OURS, *parity.CHAT.ignored.split())),
         changes=tuple(changes),
     )
 
