@@ -22,6 +22,7 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 # vLLM logs a 404 as an error, and also a run whose sampling forbids all that its mask allows.
 EXPECTED = re.compile("Error with model|chatcmpl-unmeetable")
+LOGGING = ["env", "VLLM_LOGGING_LEVEL=INFO"]  # a command that ran in this process has turned it down
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,7 +38,7 @@ def start(tmp_path_factory):
     @contextmanager
     def start(*flags, under=()):
         log = tmp_path_factory.mktemp("server") / "log"
-        command = [*under, *COMMANDS["warmline"], *flags, "--data-dir", str(log.parent)]
+        command = [*LOGGING, *under, *COMMANDS["warmline"], *flags, "--data-dir", str(log.parent)]
         with started(command, log) as (url, process):
             with httpx.Client(base_url=url, headers={"authorization": "Bearer one"}, timeout=600) as client:
                 client.pid, client.log = process.pid, log

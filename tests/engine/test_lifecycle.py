@@ -21,7 +21,8 @@ pytestmark = pytest.mark.slow
 SECRET = "periwinkle"
 CONFIG = "[server]\nmax_requests = 4\n[inspector]\nprompts = false\n"
 FLAGS = "--load-format dummy --num-gpu-blocks-override 1281 --max-model-len 40000 --shutdown-timeout 600"
-WITH_WORKER = ["env", "VLLM_ENABLE_V1_MULTIPROCESSING=1"]  # the default, which conftest.py turns off
+# vLLM's defaults, which conftest.py and commands that ran in this process have changed.
+WITH_WORKER = ["env", "VLLM_ENABLE_V1_MULTIPROCESSING=1", "VLLM_LOGGING_LEVEL=INFO"]
 FILE = "/v1/warmline/workspaces/desk/files/MEMORY.md"
 TOOLS = [{"name": "read_file", "parameters": closed()}]
 STEPS = [Step(f"c{number}", "read_file", {}, source(number, 600)) for number in range(9)]
@@ -109,7 +110,7 @@ def test_text_stays_out_of_the_log_and_by_the_setting_out_of_the_inspector(first
     client = first.client
     for text in (SECRET + " word" * 100, SECRET + " other" * 100):
         send(client, "chat", body("chat", text, TOOLS, system=text, prompt_cache_key="private"))
-    for bad in ({"temperature": SECRET}, {"stop": [SECRET, ""]}, {"messages": [{"role": SECRET}]}):
+    for bad in ({"temperature": SECRET}, {"stop": [SECRET, ""]}, {"messages": [{"content": SECRET}]}):
         assert client.post(PATHS["chat"], json=body("chat", SECRET) | bad).status_code == 400
     client.put(FILE, content=SECRET)
     assert client.get("/v1/warmline/workspaces/desk/search", params={"query": SECRET}).json()["hits"]

@@ -142,6 +142,17 @@ def shuffled(value, draw):
     return [shuffled(item, draw) for item in value] if isinstance(value, list) else value
 
 
+def with_declared_keys_only(schema):
+    """GPT-4o invented some keys, which a mask forbids where an object lists its own."""
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: with_declared_keys_only(schema[key]) for key in ("items",) if key in schema}
+    if listed := schema.get("properties"):
+        inner["properties"] = {name: with_declared_keys_only(one) for name, one in listed.items()}
+        inner["additionalProperties"] = schema.get("additionalProperties", False)
+    return schema | inner
+
+
 @pytest.mark.slow
 def test_real_calls_are_accepted_exactly_when_valid(data):
     folder, draw = data / "tau-bench-airline", random.Random(0)
@@ -162,7 +173,8 @@ def test_real_calls_are_accepted_exactly_when_valid(data):
         reply = reply_grammar([Tool(name, None, schema) for name, schema in schemas.items()])
         for name, text in calls:
             arguments = json.loads(text)
-            valid += (is_valid := Draft202012Validator(schemas[name]).is_valid(arguments))
+            is_valid = Draft202012Validator(with_declared_keys_only(schemas[name])).is_valid(arguments)
+            valid += is_valid
             assert accepts(reply, hermes(name, text)) == is_valid or name in reply.unchecked, text
             assert accepts(reply, hermes(name, shuffled(arguments, draw))) or not is_valid, text
     assert (len(made), len(groups), valid) == (1164, 459, 1581)

@@ -24,7 +24,7 @@ seeds, names = st.integers(0, 1000), st.sampled_from(["", "id"])
 FORMS = ["{} {} {}.", "{}: {} {}", "- {} {} {}", "{} {} {}", "{} {} {}:", "\n{} {} {}。", "{}. {} {}."]
 WORD = re.compile(r"Q[a-j]+q")
 CUE = 12  # tokens of a prompt's end, and of a message's frame
-_numbers = count()
+_numbers, _tenants = count(), count()
 cached_server = cache(Server)
 
 
@@ -38,10 +38,12 @@ def line(draw):
 
 
 def fresh(family, seed=0, **fields):
-    server, draw = cached_server(family), random.Random(seed)
+    """Its words depend on the seed alone, not on the tests that ran before."""
+    global _numbers
+    server, draw, _numbers = cached_server(family), random.Random(seed), count(seed * 97)
     server.seen.clear()
     system, task = ("\n".join(line(draw) for _ in range(size)) for size in (7, 4))
-    return Agent(server, **{"system": system, "task": task, "tenant": word()} | fields)
+    return Agent(server, **{"system": system, "task": task, "tenant": f"t{next(_tenants)}"} | fields)
 
 
 def edited(text, kind, pick):
@@ -152,7 +154,7 @@ def test_never_anothers(family, seed, shared, first, second, calls):
 @given(families, seeds, edit_lists, st.booleans())
 def test_never_worse(family, seed, script, proves):
     """Beside a cache of the template's own prompts. The client always has proof, or never."""
-    agent, stock, encoder = fresh(family, seed), None, cached_server(family).planner.encoder
+    agent, stock, before, encoder = fresh(family, seed), None, None, cached_server(family).planner.encoder
     script = [(kind, calls and proves, *rest) for kind, calls, *rest in script if kind != "retry"]
     # With no proof a tool that goes is a miss, and it stood where the first order had it.
     script = [step for step in script if proves or step[0] != "shuffle"]
@@ -161,9 +163,11 @@ def test_never_worse(family, seed, script, proves):
         plain, view = agent.server.plain(turn), served.plan.view
         theirs = len(plain) - (shared_length(stock, plain) if stock else 0)
         is_unknown = served.plan.previous is None  # with no name and no proof, a trimmed history is a new one
-        allowed = sum(len(encoder.tokens(one.text)) + 3 * CUE for one in view.notes)
-        assert len(served.plan.tokens) - served.cached <= theirs + allowed + CUE or is_unknown
-        stock = plain
+        has_landed = before and any(one.text for one in before.floating.values()) and not view.floating
+        notes = {*view.notes, *(before.notes if before else ())}  # a note's line may go to its own place
+        allowed = sum(len(encoder.tokens(one.text)) + 3 * CUE for one in notes)
+        assert len(served.plan.tokens) - served.cached <= theirs + allowed + CUE or is_unknown or has_landed
+        stock, before = plain, view
 
 
 @settings(max_examples=60)

@@ -50,6 +50,7 @@ def body(protocol, text, tools=(), mode=None, system=None, tokens=8, **more):
 
 
 def send(client, protocol, request, **options):
+    """The last call of a reply that was cut off is left out, as a client would not run it."""
     response = client.post(PATHS[protocol], json=request, **options)
     assert response.is_success, response.text
     reply = response.json()
@@ -58,10 +59,12 @@ def send(client, protocol, request, **options):
         message = reply["choices"][0]["message"]
         text, calls = message["content"] or "", [call["function"] for call in message.get("tool_calls", ())]
         counts = usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]
+        is_cut = reply["choices"][0]["finish_reason"] == "length"
     elif protocol == "responses":
         text = "".join(item["content"][0]["text"] for item in reply["output"] if item["type"] == "message")
         calls = [item for item in reply["output"] if item["type"] == "function_call"]
         counts = usage["input_tokens_details"]["cached_tokens"], usage["input_tokens"]
+        is_cut = reply["status"] == "incomplete"
     else:
         text = "".join(block.get("text", "") for block in reply["content"])
         calls = [
@@ -70,8 +73,10 @@ def send(client, protocol, request, **options):
             if "input" in block
         ]
         counts = usage["cache_read_input_tokens"], sum(usage.values()) - usage["output_tokens"]
+        is_cut = reply["stop_reason"] == "max_tokens"
+    whole = calls[:-1] if is_cut else calls
     return Reply(
-        text, [(call["name"], json.loads(call["arguments"])) for call in calls], *counts, reply["warmline"]
+        text, [(call["name"], json.loads(call["arguments"])) for call in whole], *counts, reply["warmline"]
     )
 
 

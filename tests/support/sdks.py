@@ -1,6 +1,7 @@
 """One history through the official SDKs, in any of the three protocols. They check every reply's shape."""
 
 import json
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from itertools import tee
@@ -67,6 +68,15 @@ def request(protocol, task, steps, tools, mode=None, tokens=1, **more):
     return made | {"input" if protocol == "responses" else "messages": history}
 
 
+def whole(calls):
+    """Without one whose arguments were cut off."""
+    parsed = []
+    for id, name, arguments in calls:
+        with suppress(json.JSONDecodeError):
+            parsed.append((id, name, json.loads(arguments)))
+    return parsed
+
+
 class Sdks:
     def __init__(self, client, model="tiny"):
         self.openai = openai.OpenAI(base_url=f"{client.base_url}/v1", **STRICT)
@@ -95,7 +105,7 @@ class Sdks:
             last = api.create(**fields)
             message = last.choices[0].message
         assert message.role == "assistant"
-        calls = [(c.id, c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+        calls = whole((c.id, c.function.name, c.function.arguments) for c in message.tool_calls or ())
         counts = last.usage.prompt_tokens, last.usage.prompt_tokens_details.cached_tokens
         return message.content or "", calls, *counts, last.warmline
 
@@ -112,9 +122,7 @@ class Sdks:
 
     def _responses(self, made, stream):
         reply = self.response(made, stream)
-        calls = [
-            (c.call_id, c.name, json.loads(c.arguments)) for c in reply.output if c.type == "function_call"
-        ]
+        calls = whole((c.call_id, c.name, c.arguments) for c in reply.output if c.type == "function_call")
         counts = reply.usage.input_tokens, reply.usage.input_tokens_details.cached_tokens
         return reply.output_text, calls, *counts, reply.warmline
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 from support.families import FAMILIES, stand_in
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, body, eventually, gauge, kept, send, window_of
+from support.http import PATHS, PROTOCOLS, body, eventually, forget_all, gauge, kept, send, window_of
 
 pytestmark = pytest.mark.slow
 
@@ -145,6 +145,7 @@ class TestHybrid:
         end = client.post("/tokenize", json={"prompt": "</think>"}).json()["tokens"][0]
         made |= {"max_tokens": 4, "logit_bias": {str(end): 100}, "temperature": 0}
         session, ahead = {"x-session-id": "think"}, "warmline_prefilled_ahead_tokens_total"
+        forget_all(client)  # or their prompts would be prefilled first
         before = gauge(client, ahead)
         reply = client.post(PATHS["chat"], json=made, headers=session).json()["choices"][0]["message"]
         eventually(lambda: gauge(client, ahead) > before + 1500)

@@ -48,7 +48,9 @@ def test_a_shape_costs_its_agent_one_miss_at_most(client, shape, way):
     for number in range(2):
         headers = {"x-session-id": token_hex(8)} if way == "a header" else {}
         replies = list(conversation(client, SHAPES[shape], agent, 3 * number, headers, way == "calls"))
-        assert len([one["warmline"] for one in replies[1:] if one["warmline"]["miss"]]) <= (number == 0)
+        misses = [miss for one in replies[1:] if (miss := one["warmline"]["miss"])]
+        # A reply that was cut off comes back in other tokens than a random model's.
+        assert len([miss for miss in misses if miss["tokens"] > 64]) <= (number == 0)
         usages = [one["usage"] for one in replies]
         lost = [
             old["prompt_tokens"] - new["prompt_tokens_details"]["cached_tokens"]

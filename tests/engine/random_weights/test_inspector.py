@@ -23,9 +23,10 @@ TOOLS = [{"name": name, "description": f"Use {name}.", "parameters": closed()} f
 
 @pytest.fixture(scope="module")
 def traffic(client):
-    """Three turns: a cold one, one with a new time, and one whose task was edited."""
+    """Three turns: a cold one, one with a new time, and one whose task has lost a line."""
     name, replies = f"<b>{token_hex(4)}</b>/#?%", []
-    made = body("chat", MARKUP + " word" * 500, TOOLS, "required", "", 200, prompt_cache_key=name)
+    task = MARKUP + " word" * 200 + "\nNever delete a file.\n" + " other" * 300
+    made = body("chat", task, TOOLS, "required", "", 200, prompt_cache_key=name)
     made |= {
         "parallel_tool_calls": False,
         "return_token_ids": True,
@@ -35,7 +36,7 @@ def traffic(client):
     for turn in range(3):
         made["messages"][0]["content"] = f"The time is 09:0{min(turn, 1)}:00."
         if turn == 2:
-            made["messages"][1]["content"] = MARKUP + " word" * 200 + " edited" + " word" * 300
+            made["messages"][1]["content"] = task.replace("Never delete a file.\n", "")
         replies.append(client.post(PATHS["chat"], json=made).raise_for_status().json())
         message = replies[-1]["choices"][0]["message"]
         made["messages"] += [
@@ -134,7 +135,7 @@ def test_a_turn_shows_its_window_as_text_with_changes_a_diff_and_a_download(page
     page.get_by_role("link", name="Turn 3").click()
     expect(region(page, "Miss")).to_contain_text("messages[1].content")
     was, now = (region(page, "Miss").locator(tag).text_content() for tag in ("del", "ins"))
-    assert (was, now.strip()) == ("", "edited")
+    assert (was.strip(), now) == ("Never delete a file.", "")
 
 
 def test_a_wrong_key_is_asked_for_again_and_another_tenant_sees_nothing(page, traffic):

@@ -34,7 +34,7 @@ BAD = [
     {"tool_choice": 7},
     {"warmline": {"no": 1}},
     {"model": "none"},
-    {"tools": TOOLS * 2},
+    {"tools": [7]},
 ]
 
 
