@@ -22,9 +22,10 @@ from warmline.benchmarks.arguments import positive, seconds, show
 from warmline.benchmarks.traces import BLOCK, Setup, Trace, read_traces
 from warmline.scheduler.settings import Settings
 
-POLICIES = ("stock", "best_cap", "small_steps", "longest_prefix", "warmline", "unlimited")
+POLICIES = ("stock", "best_cap", "small_steps", "longest_prefix", "cache_aware", "warmline", "unlimited")
 _CAPS = (0.8, 1.1, 1.5, 2.0)  # times as many conversations as fit in the cache
 _STEPS = (256, 512)  # tokens: stock, too, can hide prefill behind decoding
+_WINDOWS = (8, 32)  # waiting requests that vLLM's cache-aware admission sorts
 _SWEEP = (0.5, 0.75, 1, 1.5, 2, 3, 4)
 
 Figures = dict[str, float]
@@ -100,6 +101,7 @@ def _baselines(traces: Sequence[Trace], args: argparse.Namespace) -> list[tuple[
         "best_cap": [replace(stock, cap=cap) for cap in caps],
         "small_steps": [replace(stock, step_tokens=tokens) for tokens in _STEPS],
         "longest_prefix": [replace(stock, policy="longest_prefix")],
+        "cache_aware": [replace(stock, policy="cache_aware", window=window) for window in _WINDOWS],
         "warmline": [replace(stock, policy="warmline")],
         "unlimited": [replace(stock, kv_tokens=max(everything, args.kv_tokens))],
     }
@@ -148,6 +150,7 @@ def _table(results: dict[str, Figures]) -> Table:
         "simulated",
         "makespan (s)",
         "ratio",
+        "turns an hour, all places full",
         "prefilled",
         "first token p50 / p99 / worst (s)",
         box=box.MARKDOWN,
@@ -158,6 +161,7 @@ def _table(results: dict[str, Figures]) -> Table:
             f"{name} ({own['cap']})" if "cap" in own else name,
             f"{own['makespan_s']:,.0f}",
             f"{stock['makespan_s'] / own['makespan_s']:.2f}x" if stock else "",
+            f"{own['turns_an_hour']:,.0f}",
             f"{own['prefill_tokens'] / 1e6:.1f}M",
             f"{own['ttft_p50_s']:.1f} / {own['ttft_p99_s']:.0f} / {own['ttft_max_s']:.0f}",
         )

@@ -27,18 +27,26 @@ class LongestPrefixFirst(Scheduler):
     """A baseline scheduler, which sorts its queue by cached tokens whenever a request comes or goes."""
 
     _sorted = (0, 0)
+    window: int | None = None  # requests at the head of the queue that are sorted
+    least_usage = 0.0
 
     def schedule(self) -> Any:
-        state = (len(self.requests), len(self.waiting))
-        if state != self._sorted or self.finished_req_ids:
-            find = self.kv_cache_manager.coordinator.find_longest_cache_hit
-            order = sorted(
-                self.waiting, key=lambda request: -find(request.block_hashes, request.num_tokens - 1)[1]
+        state, manager = (len(self.requests), len(self.waiting)), self.kv_cache_manager
+        if (state != self._sorted or self.finished_req_ids) and manager.usage >= self.least_usage:
+            find, order = manager.coordinator.find_longest_cache_hit, list(self.waiting)
+            order[: self.window] = sorted(
+                order[: self.window], key=lambda one: -find(one.block_hashes, one.num_tokens - 1)[1]
             )
             self.waiting.clear()
             self.waiting.extend(order)
             self._sorted = state
         return super().schedule()
+
+
+class CacheAware(LongestPrefixFirst):
+    """The rule of vLLM 0.36's `cache_aware_admission_window`, so that it runs on either release."""
+
+    least_usage = 0.5
 
 
 class TracedWarmline(WarmlineScheduler):
@@ -48,7 +56,12 @@ class TracedWarmline(WarmlineScheduler):
         return "tool" if request.calls else ""
 
 
-SCHEDULERS = {"stock": Scheduler, "longest_prefix": LongestPrefixFirst, "warmline": TracedWarmline}
+SCHEDULERS = {
+    "stock": Scheduler,
+    "longest_prefix": LongestPrefixFirst,
+    "cache_aware": CacheAware,
+    "warmline": TracedWarmline,
+}
 
 
 class Simulation:
@@ -63,6 +76,8 @@ class Simulation:
         self._scheduler = make_scheduler(
             kind, [attention(BLOCK)], setup.kv_tokens // BLOCK, setup.step_tokens
         )
+        if setup.window:
+            self._scheduler.window = setup.window
         self._tier = CpuTier(setup.cpu_tokens, _TOKEN_BYTES / _HOST_BYTES_A_SECOND, lambda: self.now)
         if setup.cpu_tokens:
             self._scheduler.connector = self._tier
@@ -73,7 +88,8 @@ class Simulation:
         self._outside: deque[tuple[int, float]] = deque()
         self._inside = 0
         self._waits: list[float] = []
-        self._prefilled = 0
+        self._prefilled = self._turns = 0
+        self._turns_an_hour: float | None = None  # until the first place stays empty
 
     def run(self) -> dict[str, float]:
         for _ in range(self._setup.conversations):
@@ -88,6 +104,7 @@ class Simulation:
         p50, p99, worst = np.percentile(self._waits, [50, 99, 100]).round(2).tolist()
         return {
             "makespan_s": round(self.now, 1),
+            "turns_an_hour": round(self._turns_an_hour or 0),
             "prefill_tokens": self._prefilled,
             "loaded_tokens": self._tier.loaded_tokens,
             "ttft_p50_s": p50,
@@ -161,9 +178,12 @@ class Simulation:
 
     def _finish(self, request: Any) -> None:
         number, index = self._active.pop(request.request_id)
+        self._turns += 1
         if index + 1 < len(self._traces[number]):
             due = self.now + self._traces[number][index + 1].pause_s
             heapq.heappush(self._due, (due, number, index + 1, due))
         else:
+            if not self._unbegun and self._turns_an_hour is None:
+                self._turns_an_hour = 3600 * self._turns / self.now
             self._inside -= 1
             self._begin()

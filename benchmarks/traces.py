@@ -57,6 +57,7 @@ class Setup:
     step_tokens: int = 8192
     cpu_tokens: int = 0
     settings: Settings = field(default_factory=Settings)
+    window: int | None = None  # of cache-aware admission
 
 
 def read_traces(folder: Path) -> list[Trace]:

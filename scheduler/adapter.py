@@ -15,6 +15,7 @@ from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
 from warmline.scheduler.hints import ACTION, INTERRUPTED, RELEASE, Hints
 from warmline.scheduler.masks import Masks
+from warmline.scheduler.pacing import Pacing
 from warmline.scheduler.policy import Policy
 from warmline.scheduler.queue import QueueAdapter
 from warmline.scheduler.retention import Retention
@@ -22,7 +23,6 @@ from warmline.scheduler.settings import Settings
 from warmline.scheduler.waiting import Lane, QueueEntry
 
 _TIMED_PREFILL = 128  # tokens in a step from which its time says how fast prefill is
-_CHUNK_A_REQUEST = 32  # about the tokens that a GPU computes while it reads one long history
 
 
 class WarmlineScheduler(Scheduler):
@@ -53,8 +53,9 @@ class WarmlineScheduler(Scheduler):
         folder = self._settings.gauges  # an engine on another host doesn't have it
         self._gauges = Gauges(folder) if folder and folder.is_dir() else None
         self._last_output = self._now = clock()
-        self._chunk_limit = self.scheduler_config.long_prefill_token_threshold
         self._shielding = False  # warm turns are running or waiting
+        self._is_full = False  # requests wait for room, while others decode
+        self._pacing = Pacing(self, self._settings.prefill_chunk)
 
         self.waiting = QueueAdapter(self.admission.queue, self._entries)
         retention = Retention(self.kv_cache_manager.coordinator, self._hints, self._unmarked)
@@ -78,6 +79,7 @@ class WarmlineScheduler(Scheduler):
         if marks := [*hints.breakpoints, *((tokens, 0.0) for tokens in hints.checkpoints)]:
             marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in marks]
             self._unmarked[request.request_id] = sorted(marks)
+        self._pacing.add(request)
         if hints.grammar:
             self._masks = self._masks or Masks(
                 self.structured_output_manager, self.vllm_config, hints.markers
@@ -92,31 +94,30 @@ class WarmlineScheduler(Scheduler):
             self.admission.offloaded(entry, hints, aligned + (loadable or 0))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        self._now = self.waiting.now = self._clock()
+        self._now = self._clock()
+        self.waiting.begin_step(self._now)
         self.admission.leases.expire(self._now)
-        self._shielding = bool(self._warm_running or self.admission.queue.lanes[Lane.WARM])
-        self.scheduler_config.long_prefill_token_threshold = self._chunk()
+        self._is_full = self.admission.is_full(self._now) and len(self.running) > len(self._inflight_prefills)
+        self._shielding = bool(self._warm_running or self.admission.queue.lanes[Lane.WARM] or self._is_full)
+        chunk = self._pacing.begin_step(self._shielding, self._is_full)
+        self.scheduler_config.long_prefill_token_threshold = chunk
         output = super().schedule(*args, **kwargs)
         output.warmline_began = self._now
+        output.warmline_load = self._pacing.load(output)
         return output
-
-    def _chunk(self) -> int:
-        """The most that one prefill gets of this step, or 0 for no limit.
-
-        Decoding waits for memory and prefill for arithmetic, so a small chunk rides along almost free.
-        """
-        if not (self._shielding and self.scheduler_config.enable_chunked_prefill):
-            return int(self._chunk_limit)
-        chunk = max(self._settings.prefill_chunk, _CHUNK_A_REQUEST * len(self.running))
-        return int(min(chunk, self._chunk_limit or chunk, self.max_num_scheduled_tokens // 2))
 
     def _may_start(self, request: Any, cached_tokens: int, cached: Any) -> bool:
         if request.num_computed_tokens:  # it was admitted when its blocks began to load from the CPU tier
             return True
+        may_start = self._has_room(request, cached_tokens, cached)
+        self.waiting.is_held |= not may_start
+        return may_start
+
+    def _has_room(self, request: Any, cached_tokens: int, cached: Any) -> bool:
         entry, hints = self._entries[request.request_id], self._hints[request.request_id]
         # Chunked prefills side by side would compute a shared prefix twice, and stall warm turns again.
-        is_held = entry.lane >= Lane.MARKED and self._shielding
-        if is_held and any(map(self._is_long_prefill, self._inflight_prefills)):
+        is_held = entry.lane >= Lane.MARKED and self._shielding and not entry.is_short
+        if is_held and any(self._is_full or self._is_long_prefill(one) for one in self._inflight_prefills):
             return False
         if not (self.admission.leases or hints.may_return):
             return True
@@ -159,16 +160,23 @@ class WarmlineScheduler(Scheduler):
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         now = self._clock()
-        prefilled = scheduler_output.total_num_scheduled_tokens - len(scheduler_output.num_scheduled_tokens)
-        if prefilled >= _TIMED_PREFILL and self.admission.has_begun:
-            began = max(scheduler_output.warmline_began, self._last_output)
-            self.admission.returns.prefilled(prefilled, now - began)
+        load = scheduler_output.warmline_load
+        if self.admission.has_begun:
+            seconds = now - max(scheduler_output.warmline_began, self._last_output)
+            self._pacing.took(load, seconds, model_runner_output.sampled_token_ids)
+            if load.prefilled >= _TIMED_PREFILL:
+                self.admission.returns.prefilled(load.prefilled, seconds, load.position)
         self._last_output = now
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
             self._mark(self.requests[request_id])
         self._publish()
         return outputs
+
+    def update_draft_token_ids(self, drafts: Any) -> None:
+        """Drafts come this way only without async scheduling. With it they stay on the device."""
+        drafts.draft_token_ids[:] = map(self._pacing.cut, drafts.req_ids, drafts.draft_token_ids)
+        super().update_draft_token_ids(drafts)
 
     def _mark(self, request: Any) -> None:
         """Lease each breakpoint as soon as it is computed: a sliding window frees blocks as it moves on."""
@@ -213,10 +221,12 @@ class WarmlineScheduler(Scheduler):
             self._mark(request)
             if hints.may_return:
                 prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
-                self.admission.finished(hints, prefix, self._called_tool(request, hints), self._clock())
+                tool, pace = self._called_tool(request, hints), self._entries[request.request_id].pace_s
+                self.admission.finished(hints, prefix, tool, self._clock(), pace)
         self.admission.leave(self._entries.pop(request.request_id))
         del self._hints[request.request_id]
         self._unmarked.pop(request.request_id, None)
+        self._pacing.remove(request)
         self._warm_running.discard(request.request_id)
         transfer, *others = super()._free_request(request, *args, **kwargs)
         return (self._with_report(transfer, request, hints) if hints.is_probe else transfer), *others

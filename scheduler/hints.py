@@ -36,6 +36,7 @@ class Hints:
     finite: bool = False  # the logits processor enforces the grammar, not the scheduler
     is_probe: bool = False  # of the self-test: it is not counted, and the scheduler reports on it
     checkpoints: list[int] = field(default_factory=list)  # tokens that must be reusable, but get no lease
+    rehearsals: list[Grammar] = field(default_factory=list)  # to go through before the grammar is built
 
     @classmethod
     def of(cls, request: Any) -> "Hints":

@@ -64,6 +64,7 @@ class Leases:
         self._alarms: list[tuple[float, int, Hashable]] = []  # a heap: when a lease may sink or expire
         self._numbers = count()
         self._holders: Counter[int] = Counter()
+        self._counts: Counter[str] = Counter()  # of leases, by tenant
         self._marked: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self.given_up = 0
 
@@ -85,10 +86,11 @@ class Leases:
         """Replaces any lease under `key`."""
         self._pool.pin(lease.blocks)  # before the old one lets go of the blocks that they share
         has_room = key in self._leases or len(self._leases) < MAX_LEASES
-        self.release(key if has_room else next(iter(self._leases)))
+        self.release(key if has_room else self._most_spare())
         if lease.blocks:
             self._leases[key] = self._by_priority[lease.standing][key] = lease
             self._holders.update(lease.blocks)
+            self._counts[lease.tenant] += 1
             if lease.priority == LeasePriority.MARKED:
                 self._marked[lease.tenant].update(lease.blocks)
             self._set_alarm(key)
@@ -96,6 +98,11 @@ class Leases:
                 self._alarms.clear()
                 for live in self._leases:
                     self._set_alarm(live)
+
+    def _most_spare(self) -> Hashable:
+        """The weakest lease of the tenant that has most."""
+        ((tenant, _),) = self._counts.most_common(1)
+        return next(key for leases in self._by_priority for key in leases if leases[key].tenant == tenant)
 
     def release(self, key: Hashable) -> None:
         if lease := self._leases.get(key):
@@ -169,6 +176,7 @@ class Leases:
                 del self._marked[lease.tenant]
         if not lease.blocks:
             del self._leases[key], self._by_priority[lease.standing][key]
+            self._counts[lease.tenant] -= 1
 
 
 def _subtract(counts: Counter[int], blocks: Sequence[int]) -> None:

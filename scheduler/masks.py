@@ -66,6 +66,8 @@ class Masks:
         def build() -> GuideGrammar:
             stops = request.sampling_params.all_stop_token_ids
             try:
+                for sample in hints.rehearsals:
+                    self._guides.rehearse(sample)
                 return GuideGrammar(self._guides.start(hints.grammar or "", stops, hints.prefill))
             except Exception:
                 logger.exception("A mask could not be built")  # vLLM drops the cause

@@ -16,6 +16,8 @@ from warmline.scheduler.waiting import Lane, QueueEntry, WaitingQueue
 
 _WARM_SHARE = 0.75  # of the turn before, still cached. With less, half-evicted turns rob each other in turn
 _RESUME_S = 10.0
+_SHORT = 256  # tokens to prefill
+_FULL_S = 30.0  # for which the pool counts as full, after a request has waited for room
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Policy:
         self.queue = WaitingQueue(settings.max_wait_s)
         self.returns = ReturnEstimator(TURN_SECONDS)
         self._admitted = self._overdue = 0
-        self._waited = 0.0
+        self._waited, self._refused_at = 0.0, -math.inf
 
     @property
     def has_begun(self) -> bool:
@@ -48,7 +50,8 @@ class Policy:
 
     def arrive(self, entry: QueueEntry, hints: Hints, cached: CachedPrefix, now: float) -> None:
         """Sets the entry's lane. The caller adds it to the queue."""
-        self.returns.resumed(hints.continues, now)
+        entry.is_short = entry.tokens - cached.tokens <= _SHORT
+        entry.pace_s = self.returns.resumed(hints.continues, now)
         self.leases.release(hints.supersedes)
         self.leases.doubt(hints.rival)
         if _is_warm(entry, hints, cached.tokens):
@@ -70,8 +73,16 @@ class Policy:
             if is_ours:
                 self.queue.add(entry)
 
+    def is_full(self, now: float) -> bool:
+        return now - self._refused_at < _FULL_S
+
     def make_room(self, entry: QueueEntry, hints: Hints, blocks: int, idle: bool, now: float) -> bool:
         """Whether a waiting request that needs `blocks` free ones may start. Gives up leases to that end."""
+        if not (has_room := self._make_room(entry, hints, blocks, idle, now)):
+            self._refused_at = now
+        return has_room
+
+    def _make_room(self, entry: QueueEntry, hints: Hints, blocks: int, idle: bool, now: float) -> bool:
         if idle:  # an engine with nothing to run holds nobody
             self.leases.reclaim(blocks, LeasePriority.CLAIMED, now)
             return True
@@ -117,10 +128,12 @@ class Policy:
             key, Lease(hints.tenant, prefix.blocks, LeasePriority.MARKED, expires, conversation=owner)
         )
 
-    def finished(self, hints: Hints, prefix: CachedPrefix, tool: str, now: float) -> None:
+    def finished(self, hints: Hints, prefix: CachedPrefix, tool: str, now: float, pace_s: float = 0) -> None:
         """`tool` is the one that the reply called, or empty."""
-        self.returns.paused(hints.lease, hints.tenant, tool, now)
-        hold = self.returns.hold_s(hints.tenant, tool, self._pool.size * self._block_tokens)
+        self.returns.paused(hints.lease, hints.tenant, tool, now, pace_s)
+        hold = self.returns.hold_s(
+            hints.tenant, tool, self._pool.size * self._block_tokens, prefix.tokens, pace_s
+        )
         self._lease_turn(hints, prefix, LeasePriority.LATE if tool else LeasePriority.IDLE, now, hold)
 
     def interrupted(self, hints: Hints, prefix: CachedPrefix, now: float) -> None:

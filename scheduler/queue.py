@@ -13,7 +13,12 @@ class QueueAdapter(RequestQueue):
 
     def __init__(self, queue: WaitingQueue, entries: dict[str, QueueEntry]) -> None:
         self._queue, self._entries = queue, entries
-        self.now = 0.0  # fixed for a step, so that `pop_request` gives what `peek_request` showed
+        self.now, self._short_first = 0.0, False
+        self.is_held = False  # the first in line was made to wait in this step
+
+    def begin_step(self, now: float) -> None:
+        """The order is fixed for a step, so that `pop_request` gives what `peek_request` showed."""
+        self.now, self._short_first, self.is_held = now, self.is_held, False
 
     def add_request(self, request: Any) -> None:
         entry = self._entries[request.request_id]
@@ -29,10 +34,10 @@ class QueueAdapter(RequestQueue):
             self.add_request(request)
 
     def peek_request(self) -> Any:
-        return self._queue.first(self.now).request
+        return self._queue.first(self.now, self._short_first).request
 
     def pop_request(self) -> Any:
-        entry = self._queue.first(self.now)
+        entry = self._queue.first(self.now, self._short_first)
         self._queue.remove(entry)
         return entry.request
 

@@ -19,8 +19,8 @@ class Settings:
 
     max_wait_s: float = 300
     breakpoint_share: float = 0.5  # of the pool, split among the tenants that have breakpoints
-    headroom: float = 0.03  # of the pool: what a cold request must leave for the warm ones to grow into
-    prefill_chunk: int = 256  # tokens of a prefill in one step, while a few warm turns run beside it
+    headroom: float = 0.01  # of the pool: what a cold request must leave for the warm ones to grow into
+    prefill_chunk: int | None = None  # tokens of a prefill in a step beside warm turns; else by their time
     gauges: Path | None = None
     device_argument: str = ""  # accepted and ignored
 

@@ -18,6 +18,9 @@ _MINOR = tuple(vllm.__version_tuple__[:2])
 HAS_RUNNER_V1 = _MINOR < (0, 34)
 HAS_CACHE_SPECS = _MINOR < (0, 35)  # a kind of layer is a class of spec; later it is a manager's config
 ALLOCATES_BITMASK = _MINOR >= (0, 35)  # for structured output, with no backend
+HAS_SUFFIX_DRAFTS = _MINOR >= (0, 34)  # on the device; before, they needed another package
+DRAFTS_FOR_ANY_REQUEST = _MINOR >= (0, 36)  # before, speculation refused `min_p` and `logit_bias`
+DECODES_PROMPTS = _MINOR < (0, 36)  # whole, to begin detokenising a reply
 GATES_TOKEN_IDS = _MINOR >= (0, 36)  # behind --enable-prompt-token-ids
 
 
@@ -66,6 +69,11 @@ def resumed_requests(scheduler_output: Any) -> Sequence[str]:
 def parked_loads(scheduler: Any) -> Collection[Any]:
     """Requests whose blocks load from a CPU tier. At first they were among `_inflight_prefills`."""
     return getattr(scheduler, "_parked_reservations", ())
+
+
+def chunk_alignment(scheduler: Any) -> int:
+    """The tokens to whose multiples a prefill's chunks are cut."""
+    return int(getattr(scheduler, "prefill_chunk_alignment", 1))
 
 
 def attention_layer(**shape: Any) -> Any:

@@ -29,6 +29,8 @@ class QueueEntry:
     lane: Lane
     arrived: float
     fair_start: float | None = None  # its place in the fair order; kept if it is put back
+    is_short: bool = False  # it has little to prefill, so it may pass a request that is held
+    pace_s: float = 0  # of its conversation's recent pauses
 
 
 class WaitingQueue:
@@ -39,6 +41,7 @@ class WaitingQueue:
         self._waiting: dict[QueueEntry, int] = {}  # the number of its live items in the heaps
         self._by_order: list[tuple[int, Lane, float, int, QueueEntry]] = []
         self._by_age: list[tuple[float, int, QueueEntry]] = []
+        self._short: list[tuple[int, Lane, float, int, QueueEntry]] = []
         self._numbers = count()
         # Start-time fair queueing, in tokens: a tenant's next request starts after the work of its last.
         self._round = 0.0
@@ -62,6 +65,8 @@ class WaitingQueue:
         number = self._waiting[entry] = next(self._numbers)
         order = entry.fair_start if entry.lane >= Lane.MARKED else entry.arrived
         heapq.heappush(self._by_order, (entry.priority, entry.lane, order, number, entry))
+        if entry.is_short and entry.lane >= Lane.MARKED:
+            heapq.heappush(self._short, (entry.priority, entry.lane, order, number, entry))
         heapq.heappush(self._by_age, (entry.arrived, number, entry))
         self.lanes[entry.lane] += 1
 
@@ -71,6 +76,7 @@ class WaitingQueue:
             if len(self._by_order) + len(self._by_age) > 4 * len(self._waiting):  # let go of dead items
                 self._by_order = sorted(item for item in self._by_order if self._is_live(item))
                 self._by_age = sorted(item for item in self._by_age if self._is_live(item))
+                self._short = sorted(item for item in self._short if self._is_live(item))
 
     def served(self, entry: QueueEntry) -> None:
         self._round = max(self._round, entry.fair_start or 0)
@@ -78,15 +84,19 @@ class WaitingQueue:
     def is_overdue(self, entry: QueueEntry, now: float) -> bool:
         return now - entry.arrived >= self._max_wait
 
-    def first(self, now: float) -> QueueEntry:
-        oldest = self._top(self._by_age)
-        return oldest if self.is_overdue(oldest, now) else self._top(self._by_order)
+    def first(self, now: float, short_first: bool = False) -> QueueEntry:
+        """With `short_first`, a short prompt passes the cold requests of its priority."""
+        oldest, best = self._top(self._by_age), self._top(self._by_order)
+        assert oldest and best
+        if self.is_overdue(oldest, now):
+            return oldest
+        short = self._top(self._short) if short_first and best.lane >= Lane.MARKED else None
+        return short if short and short.priority == best.priority else best
 
-    def _top(self, heap: list[Any]) -> QueueEntry:
-        while not self._is_live(heap[0]):
+    def _top(self, heap: list[Any]) -> QueueEntry | None:
+        while heap and not self._is_live(heap[0]):
             heapq.heappop(heap)
-        entry: QueueEntry = heap[0][-1]
-        return entry
+        return heap[0][-1] if heap else None
 
     def _is_live(self, item: tuple[Any, ...]) -> bool:
         return self._waiting.get(item[-1]) == item[-2]

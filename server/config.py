@@ -20,7 +20,7 @@ from warmline.server.names import checked_name
 from warmline.server.turn import Mode, PrefixMode, RequestError
 
 _LOOKUPS = ("read", "view", "open", "fetch", "get", "list", "search", "grep", "glob", "find")
-_KEYWORDS = ("prefix", "mode", "on", "notes")  # the keys that take one of a few words
+_KEYWORDS = ("prefix", "speculate", "mode", "on", "notes")  # the keys that take one of a few words
 _TYPED = object()  # the context of a file's validation
 
 
@@ -46,6 +46,7 @@ Pattern = Annotated[
     str, Field(min_length=1, max_length=1024), AfterValidator(lambda text: compiled(text) and text)
 ]
 Patterns = Annotated[list[Pattern], Field(max_length=32)]
+SpeculateMode = Literal["auto", "on", "off"]
 WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]  # empty for none
 
 
@@ -152,7 +153,7 @@ class SchedulerSettings(Section):
 
     max_wait_s: float = Field(default=300, ge=0)
     breakpoint_share: float = Field(default=0.5, ge=0, le=1)
-    prefill_chunk: int = Field(default=256, gt=0)
+    prefill_chunk: int | None = Field(default=None, gt=0)
 
 
 class MaskSettings(Section):
@@ -214,6 +215,7 @@ class Config(Section):
     """The whole config file."""
 
     prefix: PrefixMode = "stable"
+    speculate: SpeculateMode = "auto"
     workspace: WorkspaceName = ""
     fork_tool: bool = False
     tools: ToolPolicy = ToolPolicy()

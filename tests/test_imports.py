@@ -28,7 +28,7 @@ LAYERS = [
     "server.cli",
 ]
 ADAPTERS = {
-    *(f"scheduler.{name}" for name in "adapter gate masks processor queue retention versions".split()),
+    *(f"scheduler.{name}" for name in "adapter gate masks pacing processor queue retention versions".split()),
     *(f"benchmarks.{name}" for name in "cpu_tier scheduler simulator weightless".split()),
 }
 HTTP = {"fastapi", "starlette", "httpx"}

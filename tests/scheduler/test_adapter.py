@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from support.rig import BLOCKS, Rig
 
-from warmline.scheduler.hints import INTERRUPTED
+from warmline.scheduler.hints import INTERRUPTED, Hints
 
 pytestmark = pytest.mark.slow
 
@@ -207,3 +207,41 @@ def test_a_preempted_request_may_end_on_the_token_that_was_in_flight():
     rig.land()
     assert second.is_finished() and len(rig.scheduler.waiting) == 1
     rig.drain()
+
+
+def beside_a_warm_turn(**options):
+    """A rig whose steps take as long as an 8B model's, and a function that counts a prompt's steps."""
+    rig = Rig(blocks=8192, step_tokens=8192, **options)
+
+    def steps_until(request):
+        steps = 0
+        while not request.num_output_tokens:
+            rig.step(0, took=lambda tokens: 0.007 + 3e-5 * tokens)
+            steps += 1
+            assert steps < 200
+        return steps
+
+    steps_until(rig.add("agent", 4000, 1, lease="a", may_return=True))
+    steps_until(rig.add("agent", 4010, 100_000, continues="a", history_tokens=4000, may_return=True))
+    steps_until(rig.add("other", 1))
+    return rig, steps_until
+
+
+def test_a_prefill_beside_a_warm_turn_takes_few_steps_and_a_short_prompt_passes_it():
+    rig, steps_until = beside_a_warm_turn()
+    assert 2 < steps_until(rig.add("result", 8000)) <= 6
+    long, held, short = rig.add("long", 20_000), rig.add("held", 20_000), rig.add("short", 50)
+    assert steps_until(short) <= 2 and not held.num_computed_tokens
+    assert steps_until(long) <= 12
+
+
+def test_a_chunk_is_never_smaller_than_an_image_that_must_stay_whole():
+    from types import SimpleNamespace
+
+    rig, _ = beside_a_warm_turn(settings={"prefill_chunk": 256}, disable_chunked_mm_input=True)
+    scheduler, request = rig.scheduler, rig.weightless.make_request("image", 900, 1, (), 16, Hints())
+    scheduler.num_prefill_lookahead = 3
+    assert scheduler._pacing.begin_step(True, False) == 256
+    request.mm_features = [SimpleNamespace(mm_position=SimpleNamespace(length=280))]
+    scheduler.add_request(request)
+    assert scheduler._pacing.begin_step(True, False) >= 283

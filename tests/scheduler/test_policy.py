@@ -153,3 +153,24 @@ def test_a_conversation_keeps_its_rank_until_that_is_overloaded():
     with ExitStack() as running:
         assert [running.enter_context(ranks.place(name)) for name in "abab"] == [0, 1, 0, 1]
         assert [running.enter_context(ranks.place("a")) for _ in range(12)] == [0] * 11 + [1]
+
+
+def test_too_many_leases_cost_the_weakest_of_the_tenant_that_has_most(policy):
+    policy.mark("hour", Hints("small"), prefix(0, 5), 3600, 0)
+    policy.finished(Hints("small", lease="idle"), prefix(0, 5), "", 0)
+    policy.mark("own", Hints("heavy"), prefix(5, 6), 3600, 0)
+    for number in range(5000):
+        policy.finished(Hints("heavy", lease=str(number)), prefix(5, 6), "", 0)
+    assert [held(policy, lease) for lease in ("hour", "idle", "own", "0")] == [5, 5, 1, 0]
+
+
+def test_a_slow_conversation_is_not_held_for_and_a_long_one_is_held_for_longer():
+    returns, paces, now = ReturnEstimator(600), {"quick": 0, "slow": 0}, 0
+    for position in (10_000, 90_000):
+        returns.prefilled(1000, 0.03 + position * 1e-6, position)
+    for turn in range(40):
+        for name, pause in (("quick", 3 if turn % 2 else 14), ("slow", 50)):
+            returns.paused(name, "", "run", now, paces[name])
+            paces[name] = returns.resumed(name, now := now + pause)
+    short, long = (returns.hold_s("", "run", 400_000, tokens, paces["quick"]) for tokens in (5000, 100_000))
+    assert 0 < short < 14 < long and returns.hold_s("", "run", 400_000, 100_000, paces["slow"]) < 14

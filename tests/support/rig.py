@@ -57,13 +57,22 @@ def layers():
 class Rig:
     """An asynchronous scheduler plans a step before the last one's result is in."""
 
-    def __init__(self, spec="full", is_async=False, blocks=BLOCKS, step_tokens=128, offload=False, **options):
+    def __init__(
+        self,
+        spec="full",
+        is_async=False,
+        blocks=BLOCKS,
+        step_tokens=128,
+        offload=False,
+        settings=(),
+        **options,
+    ):
         from warmline.benchmarks import weightless
         from warmline.scheduler.adapter import WarmlineScheduler
 
         kinds = layers()
         self.weightless, self.now, self.is_async = weightless, 0.0, is_async
-        kind = partial(WarmlineScheduler, settings=Settings(), clock=lambda: self.now)
+        kind = partial(WarmlineScheduler, settings=Settings(**dict(settings)), clock=lambda: self.now)
         kind = partial(with_cpu_tier, kind) if offload else kind
         specs = [kinds[name] for name in spec.split(" and ")]
         self.scheduler = weightless.make_scheduler(
@@ -80,9 +89,11 @@ class Rig:
         self.scheduler.add_request(request)
         return request
 
-    def step(self, seconds=0.05):
+    def step(self, seconds=0.05, took=lambda tokens: 0):
+        """`seconds` pass before it."""
         self.now += seconds
         step = self.scheduler.schedule()
+        self.now += took(step.total_num_scheduled_tokens)
         self.cached |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         output = self.weightless.sampled(self.scheduler, step)
         output.kv_connector_output = step.kv_connector_metadata and transferred(step.kv_connector_metadata)
