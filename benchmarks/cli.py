@@ -19,7 +19,7 @@ from warmline.benchmarks.arguments import add_server_options, positive, seconds,
 from warmline.benchmarks.replay import Load, connect, replay
 from warmline.benchmarks.workloads import EVENTS, Conversation
 
-_SUITES = ("chat", "quality", "context", "scheduler")
+_SUITES = ("chat", "quality", "context", "scheduler", "front", "drafts")
 
 
 def run(argv: Sequence[str]) -> None:
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="warmline bench",
         description="Replay agent traffic against stock vLLM and Warmline, and compare.",
-        epilog=f"Other benchmarks: warmline bench {{{','.join(_SUITES)},planner,masks}} --help",
+        epilog=f"Other benchmarks: warmline bench {{{','.join(_SUITES)},planner,masks,steps}} --help",
         allow_abbrev=False,
     )
     add = parser.add_argument

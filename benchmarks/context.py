@@ -69,6 +69,7 @@ class Agent:
     def __init__(self, client: httpx.AsyncClient, way: str, window: int) -> None:
         self._client, self._way, self._window, self._score = client, way, window, Score()
         self._fields: Json = {}
+        self._dropped = 0  # steps, by the sliding window
 
     async def work(self, tasks: Sequence[Task]) -> Score:
         async with self._client:
@@ -76,10 +77,13 @@ class Agent:
             await self._send([[{"role": "user", "content": "Warm up."}]], 2)
             self._score = Score()
             for task in track(tasks, self._way, console=Console(stderr=True)):
-                self._fields["cache_salt"] = token_hex(16)
+                self._fields["cache_salt"], self._dropped = token_hex(16), 0
                 for done in range(1, len(task.steps)):
                     await self._send(task.steps[:done], 1)
+                await self._trimmed(task.steps)
+                dropped = self._dropped
                 for question in task.questions:
+                    self._dropped = dropped  # each is asked as if it were the only one
                     await self._ask(task, question)
         return self._score
 
@@ -113,17 +117,24 @@ class Agent:
         return dict(reply["choices"][0]["message"])
 
     async def _trimmed(self, steps: list[list[Json]]) -> list[Json]:
-        """The sliding window keeps the instructions and the request, and drops whole steps."""
-        for dropped in range(max(len(steps) - 1, 1)):
-            kept = [steps[0], *steps[1 + dropped :]]
-            messages = [{"role": "system", "content": SYSTEM}, *(one for step in kept for one in step)]
-            if self._way != _SLIDING:
-                break
-            if (await self._post("/tokenize", self._fields | {"messages": messages}))[
-                "count"
-            ] <= self._window:
-                break
-        return messages
+        """The sliding window keeps the instructions and the request, and drops whole steps.
+
+        Each trim loses the cache, so it trims only when it is full, and then to half.
+        """
+
+        def kept() -> list[Json]:
+            own = [steps[0], *steps[1 + self._dropped :]]
+            return [{"role": "system", "content": SYSTEM}, *(one for step in own for one in step)]
+
+        async def is_over(tokens: int) -> bool:
+            return bool(
+                (await self._post("/tokenize", self._fields | {"messages": kept()}))["count"] > tokens
+            )
+
+        if self._way == _SLIDING and await is_over(self._window):
+            while self._dropped < len(steps) - 2 and await is_over(self._window // 2):
+                self._dropped += 1
+        return kept()
 
     async def _post(self, path: str, body: Json) -> Json:
         response = await self._client.post(path, json=body)

@@ -1,11 +1,12 @@
 """Reads the files that the benchmarks and `explain` are given."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
 
+M = TypeVar("M", bound=BaseModel)
 Route = Literal["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"]
 
 
@@ -33,19 +34,25 @@ class Recorded(BaseModel):
 
 def read_recording(path: Path) -> list[Recorded]:
     """Raises ValueError with the file and the line."""
-    requests = []
+    requests = [one.model_copy(update={"line": number}) for number, one in read_lines(path, Recorded)]
+    if not requests:
+        raise ValueError(f"{path}: there is no request in it")
+    return requests
+
+
+def read_lines(path: Path, shape: type[M]) -> list[tuple[int, M]]:
+    """JSON Lines, each with its number. Raises ValueError with the file and the line."""
+    values = []
     try:
         with path.open(encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
                 if line.strip():
-                    requests.append(Recorded.model_validate_json(line).model_copy(update={"line": number}))
+                    values.append((number, shape.model_validate_json(line)))
     except ValidationError as error:
         raise ValueError(f"{path}, line {number}: {_problem(error)}") from None
     except (OSError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
-    if not requests:
-        raise ValueError(f"{path}: there is no request in it")
-    return requests
+    return values
 
 
 def read_json(path: Path, shape: Any) -> Any:

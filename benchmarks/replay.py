@@ -35,6 +35,7 @@ class Sample:
     cached: int = 0
     output: int = 0
     error: str = ""
+    seconds: float = 0.0  # until the reply's end
 
 
 def connect(url: str, api_key: str | None = None) -> httpx.AsyncClient:
@@ -63,7 +64,7 @@ async def replay(
             for turn, step in enumerate(steps):
                 await asyncio.sleep(load.pause_s if turn else 0)
                 body = _body(step, load.output_tokens) | fixed
-                samples.append(await _timed(client, step, body, number, turn))
+                samples.append(await timed(client, step, body, number, turn))
                 tick()
 
     start = time.perf_counter()
@@ -80,7 +81,7 @@ def _body(step: Step, tokens: int) -> Json:
     return body | {"max_output_tokens" if step.path.endswith("responses") else "max_tokens": tokens}
 
 
-async def _timed(client: httpx.AsyncClient, step: Step, body: Json, number: int, turn: int) -> Sample:
+async def timed(client: httpx.AsyncClient, step: Step, body: Json, number: int, turn: int) -> Sample:
     start, first = time.perf_counter(), 0.0
     usage: Json = {}
     try:
@@ -102,7 +103,7 @@ async def _timed(client: httpx.AsyncClient, step: Step, body: Json, number: int,
         return Sample(number, turn, error=repr(error))
     if not usage:
         return Sample(number, turn, error="the reply has no usage")
-    return Sample(number, turn, first, *_counts(usage))
+    return Sample(number, turn, first, *_counts(usage), seconds=time.perf_counter() - start)
 
 
 def _counts(usage: Json) -> tuple[int, int, int]:

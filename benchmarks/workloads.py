@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -12,7 +13,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from warmline.benchmarks.inputs import files_in, read_json, read_recording
+from warmline.benchmarks.inputs import files_in, read_json, read_lines, read_recording
 
 Json = dict[str, Any]
 
@@ -119,10 +120,10 @@ class _Run(BaseModel):
 
 
 def replayed(path: Path) -> list[Conversation]:
-    """A recording (.jsonl), tau-bench's runs (.json, beside a tools.json), or a folder of either."""
+    """A recording (.jsonl), runs (.json or .jsonl, beside a tools.json), or a folder of either."""
     conversations = []
     for file in files_in(path, ".jsonl", ".json"):
-        if file.suffix.lower() != ".json":
+        if file.suffix.lower() != ".json" and not _holds_runs(file):
             conversations += _recorded(file)
         elif file.name.lower() != "tools.json":
             conversations += _runs(file)
@@ -142,8 +143,16 @@ def _recorded(file: Path) -> list[Conversation]:
     return list(conversations.values())
 
 
+def _holds_runs(file: Path) -> bool:
+    with suppress(ValueError), file.open(encoding="utf-8-sig") as lines:
+        return bool(_Run.model_validate_json(next(filter(str.strip, lines), "")))
+    return False
+
+
 def _runs(file: Path) -> list[Conversation]:
-    runs, tools = read_json(file, list[_Run]), read_json(file.with_name("tools.json"), list[Json])
+    is_whole = file.suffix.lower() == ".json"
+    runs = read_json(file, list[_Run]) if is_whole else [run for _, run in read_lines(file, _Run)]
+    tools = read_json(file.with_name("tools.json"), list[Json])
     conversations = []
     for number, run in enumerate(runs):
         messages = [message.model_dump() for message in run.traj]

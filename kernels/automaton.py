@@ -1,6 +1,5 @@
 """A grammar as a DFA that is built as it is used, with one packed row of allowed tokens for each state."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -169,6 +168,18 @@ class TokenAutomaton(Automaton):
             state.row = twin.row
         return state.row
 
+    def explore(self, start: State) -> None:
+        """Makes a row for each place in each node that `start` leads to, whatever lies below it."""
+        states, seen = [start], set[tuple[Node, Any]]()
+        for state in states:
+            self.row(state)
+            for byte in self.alike_bytes(state)[0]:
+                following = self.step(state, bytes([byte]))
+                places = {(one.node, one.progress) for one in following.stacks} if following else set()
+                if following and not places <= seen:
+                    seen |= places
+                    states.append(following)
+
     def _within_reach(self, stack: Stack) -> Stack:
         if not isinstance(stack.node, LexemeNode):
             return stack
@@ -179,18 +190,16 @@ class TokenAutomaton(Automaton):
 
     def _collect(self, tokens: Suffixes, stacks: Iterable[Stack], allowed: list[Tokens]) -> None:
         """Walk the trie and the grammar together. A lexeme is crossed in one cached jump."""
-        by_byte: defaultdict[int, list[Stack]] = defaultdict(list)
         for stack in stacks:
             node = stack.node
             if isinstance(node, LiteralNode):
-                if (byte := node.text[stack.progress]) in tokens.first_bytes:
-                    by_byte[byte] += self._past_byte(stack, node)
+                if node.text[stack.progress] in tokens.first_bytes:
+                    inside, beyond = tokens.along(node.text[stack.progress :])
+                    allowed.append(inside)
+                    if beyond:
+                        self._collect(beyond, self._ready(stack.below), allowed)
             elif isinstance(node, LexemeNode):
                 passage = tokens.through(node.lexeme, *stack.progress)
                 allowed.append(passage.inside)
-                if passage.beyond:
-                    self._collect(passage.beyond, self._ready(stack.below), allowed)
-        for byte, following in by_byte.items():
-            if child := tokens.child(byte):
-                allowed.append(child.ended)
-                self._collect(child, following, allowed)
+                for rest in filter(None, (passage.beyond, passage.skipping)):
+                    self._collect(rest, self._ready(stack.below), allowed)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from warmline.kernels import syntax
 from warmline.kernels.lexeme import Lexeme, from_regex, scan
+from warmline.kernels.numbers import DECIMALS, WHOLE_DIGITS, numbers
 from warmline.kernels.syntax import Grammar
 
 _PLAIN = r'[^"\\\x00-\x1f]'
@@ -21,7 +22,6 @@ _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _UNICODE = rf"u(?:[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{_PAIR})"
 _CHARACTERS = rf'(?:{_PLAIN}|\\(?:["\\/bfnrt]|{_UNICODE}))*'
 _FEW = 64
-_MAX_DIGITS = 15  # what a double holds exactly, so that a client's parser sees the number that we checked
 
 
 class Node:
@@ -126,7 +126,10 @@ _NUMBER_PREFIX = re.compile(r"(-?)(?:(0|[1-9]\d*)(?:\.(\d*))?)?")
 
 @dataclass(eq=False)
 class RangeNode(Node):
-    """A number within closed bounds, written without an exponent. Its progress is the text so far."""
+    """A number within closed bounds, written without an exponent. Its progress is the text so far.
+
+    It is slow, and is walked only for a step whose remainders are too many for a lexeme.
+    """
 
     low: Fraction | None
     high: Fraction | None
@@ -158,10 +161,10 @@ class RangeNode(Node):
         # The text stands for value <= |x| < value + width, at each scale that more digits give it.
         if decimals is None:
             value, width = Fraction(whole), Fraction(1)
-            scales = range(1 if whole == "0" else 20 - len(whole))
+            scales = range(1 if whole == "0" else WHOLE_DIGITS + 1 - len(whole))
         else:
             value, width = Fraction(f"{whole}.{decimals}0"), Fraction(1, 10 ** len(decimals))
-            scales = range(len(decimals) <= _MAX_DIGITS)
+            scales = range(len(decimals) <= DECIMALS)
         for scale in scales:
             low, high = value * 10**scale, (value + width) * 10**scale - _grain(self.integer)
             if self._meets(-high, -low) if sign else self._meets(low, high):
@@ -170,7 +173,7 @@ class RangeNode(Node):
 
 
 def _grain(integer: bool) -> Fraction:
-    return Fraction(1, 1 if integer else 10**_MAX_DIGITS)
+    return Fraction(1, 1 if integer else 10**DECIMALS)
 
 
 def _bound(bound: tuple[str, bool] | None, inward: int, integer: bool) -> Fraction | None:
@@ -232,7 +235,9 @@ def build(grammar: Grammar, rules: dict[str, AltNode] | None = None) -> Node:
             nodes = [sub(member) for member, _ in members]
             return BagNode(nodes, required, sub(other) if other else None, sub(between))
         case syntax.Range(low, high, integer, step):
-            return number_range(low, high, integer, step)
+            node = number_range(low, high, integer, step)
+            lexeme = numbers(node.low, node.high, integer, node.step)
+            return LexemeNode(lexeme, Progress()) if lexeme else node
         case syntax.Characters(least, most):
             return LexemeNode(_regex(_CHARACTERS), Progress(0, least, most))
         case syntax.Key(names):

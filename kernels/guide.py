@@ -65,6 +65,11 @@ class Guides:
         automaton.row(state)
         return Guide(automaton, state, stops)
 
+    def rehearse(self, grammar: Grammar) -> None:
+        """Walks the vocabulary through a small grammar's lexemes, so that no later step has to."""
+        automaton, state = self._enter(grammar, "")
+        automaton.explore(state)
+
     def table(self, grammar: Grammar, stops: Collection[int], prefill: str = "") -> Table:
         return tabulate(*self._enter(grammar, prefill), stops)
 

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from outlines_core import Index, Vocabulary
 
+from warmline.kernels.lazy import cached_property
+
 DEAD = -1
 MAX_STATES = 4096
 
@@ -53,6 +55,11 @@ class Lexeme:
             raise ValueError("nothing matches it")
         renumber = np.where(live, np.cumsum(live) - 1, DEAD).astype(np.int16)
         return cls(renumber[edges[live[:-1]]], final[live[:-1]])
+
+    @cached_property
+    def edges_with_end(self) -> NDArray[np.int16]:
+        """With a column more, for the end of a token."""
+        return np.column_stack([self.edges, np.full(len(self.edges), DEAD, np.int16)])
 
     def successors(self, state: int) -> list[tuple[int, int]]:
         return [(byte, target) for byte, target in enumerate(self.edges[state].tolist()) if target != DEAD]

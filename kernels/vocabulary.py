@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmline.kernels.lazy import cached_property
 from warmline.kernels.lexeme import DEAD, Lexeme
 
 Row = NDArray[np.int32]  # bit i of word w allows token 32 * w + i, as in vLLM's bitmask
@@ -17,6 +17,8 @@ Tokens = list[int] | Row  # a few ids, or many as a row
 Ints = NDArray[np.int32]
 
 _FEW = 64
+_FEW_BYTES = 32
+_SPLITS = 64  # that a node keeps
 _END = 256  # follows each token in the flat buffer
 
 
@@ -81,6 +83,7 @@ class Passage:
 
     inside: Tokens  # these end before the lexeme does
     beyond: "Suffixes | None"  # what is left of those that run past its end
+    skipping: "Suffixes | None" = None  # those that end it with their first byte
 
 
 class Suffixes:
@@ -89,6 +92,7 @@ class Suffixes:
     def __init__(self, vocabulary: Vocabulary, ids: Ints, positions: Ints) -> None:
         self._vocabulary, self._ids, self._positions = vocabulary, ids, positions
         self._children: dict[int, Suffixes | None] = {}
+        self._splits: dict[bytes, tuple[Suffixes, Suffixes | None]] = {}
         self._passages: WeakKeyDictionary[Lexeme, dict[object, Passage]] = WeakKeyDictionary()
 
     @cached_property
@@ -97,7 +101,7 @@ class Suffixes:
 
     @cached_property
     def first_bytes(self) -> frozenset[int]:
-        return frozenset(self._next_bytes.tolist())
+        return frozenset(np.flatnonzero(np.bincount(self._next_bytes)).tolist())
 
     @cached_property
     def ended(self) -> list[int]:
@@ -110,6 +114,16 @@ class Suffixes:
             chosen = self._next_bytes == byte
             self._children[byte] = Suffixes(self._vocabulary, self._ids[chosen], self._positions[chosen] + 1)
         return self._children[byte]
+
+    def along(self, text: bytes) -> "tuple[list[int], Suffixes | None]":
+        """The tokens that end within `text`, and what is left of those that go on after it."""
+        node, inside = self, list[int]()
+        for byte in text:
+            if (following := node.child(byte)) is None:
+                return inside, None
+            node = following
+            inside += node.ended
+        return inside, node if len(node._ids) > len(node.ended) else None
 
     def _starting_with(self, text: bytes) -> Ints | None:
         node: Suffixes | None = self
@@ -136,13 +150,31 @@ class Suffixes:
         key = (state, least, most, *sorted(excluded))
         known = self._passages.setdefault(lexeme, {})
         if key not in known:
-            known[key] = self._walk(lexeme, state, least, most, excluded)
+            taken = lexeme.edges[state] != DEAD
+            if excluded or taken.sum() > _FEW_BYTES:
+                known[key] = self._walk(lexeme, state, least, most, excluded)
+            else:  # most tokens never enter it, and all lexemes that take the same bytes share those
+                entering, others = self._split(taken)
+                passage = entering._walk(lexeme, state, least, most, {})
+                known[key] = replace(passage, skipping=others if lexeme.final[state] and not least else None)
         return known[key]
+
+    def _split(self, taken: NDArray[np.bool_]) -> "tuple[Suffixes, Suffixes | None]":
+        """Those that have ended or go on with a byte that is `taken`, and the others."""
+        if (key := taken.tobytes()) not in self._splits:
+            if len(self._splits) == _SPLITS:
+                del self._splits[next(reversed(self._splits))]
+            chosen = np.append(taken, True)[self._next_bytes]
+            first, second = (
+                Suffixes(self._vocabulary, self._ids[one], self._positions[one]) for one in (chosen, ~chosen)
+            )
+            self._splits[key] = first, None if chosen.all() else second
+        return self._splits[key]
 
     def _walk(
         self, lexeme: Lexeme, state: int, least: int, most: int | None, excluded: Mapping[bytes, Ints]
     ) -> Passage:
-        edges = np.column_stack([lexeme.edges, np.full(len(lexeme.edges), DEAD, np.int16)])
+        edges = lexeme.edges_with_end
         states = np.full(len(self._ids), state, np.int16)
         positions, characters = self._positions.copy(), np.zeros(len(self._ids), np.int32)
         moving = np.flatnonzero(edges[state, self._next_bytes] != DEAD)

@@ -23,7 +23,9 @@ _COMMANDS = {
     "simulate": ("warmline.benchmarks.simulate", "run traces through vLLM's scheduler on a virtual clock"),
 }
 # These time a part of the server from inside, and the other benchmarks reach it only over HTTP.
-_TIMINGS = {("bench", part): f"warmline.server.commands.time_{part}" for part in ("planner", "masks")}
+_TIMINGS = {
+    ("bench", part): f"warmline.server.commands.time_{part}" for part in ("planner", "masks", "steps")
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -52,6 +54,9 @@ def run(argv: Sequence[str]) -> None:
     )
     parser.add_argument(
         "--prefix", choices=["off", "exact", "stable"], help="how far prompts may be changed (stable)"
+    )
+    parser.add_argument(
+        "--speculate", choices=["auto", "on", "off"], help="draft tokens; auto, where that refuses no request"
     )
     parser.add_argument(
         "--config",
@@ -86,7 +91,9 @@ def run(argv: Sequence[str]) -> None:
 
     from warmline.server.engine.launch import serve
 
-    config = config.model_copy(update={"prefix": args.prefix or config.prefix})
+    config = config.model_copy(
+        update={"prefix": args.prefix or config.prefix, "speculate": args.speculate or config.speculate}
+    )
     serve(["--help=all"] if args.vllm_help else rest, config, args.data_dir, args.record)
 
 

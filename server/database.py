@@ -1,9 +1,12 @@
 """A private SQLite file in WAL mode, with a format version."""
 
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_OPENING = threading.Lock()  # SQLite doesn't wait for its lock when two turn a new file to WAL mode
 
 
 class StoreError(Exception):
@@ -11,25 +14,27 @@ class StoreError(Exception):
 
 
 class Database:
-    """A SQLite file, which is not made until it is used. For one thread at a time."""
+    """A SQLite file, which is not made until it is used. Each thread has a connection of its own."""
 
     def __init__(self, path: Path, title: str, schema: str, version: int) -> None:
         """`title` names it in errors."""
         self.path, self._title, self._schema, self._version = path, title, schema, version
-        self._connection: sqlite3.Connection | None = None
+        self._connections: dict[int, sqlite3.Connection] = {}
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+        """No thread may be using it."""
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """All of it is on the disk when the block ends, and none if that raises."""
         try:
-            self._connection = self._connection or self._connect()
-            with self._connection:
-                yield self._connection
+            if (thread := threading.get_ident()) not in self._connections:
+                with _OPENING:
+                    self._connections[thread] = self._connect()
+            with self._connections[thread] as db:
+                yield db
         except sqlite3.Error as error:
             raise StoreError(f"{self._title} failed: {error}") from error
         except OSError as error:

@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import takewhile
 from secrets import token_hex
 from typing import Any, Literal
 
 import xxhash
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change
 
 Json = dict[str, Any]

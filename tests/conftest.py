@@ -39,19 +39,7 @@ def vocabulary(tokenizer):
 @pytest.fixture(scope="session")
 def random_model(tmp_path_factory, tokenizer):
     """One layer with granite's tokenizer, for `--load-format dummy`: a real engine that is fast."""
-    from transformers import LlamaConfig
+    from warmline.benchmarks.front import save_tiny_model
 
-    folder = tmp_path_factory.mktemp("random-model")
-    tokenizer.save_pretrained(folder)
-    LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        max_position_embeddings=131072,
-        eos_token_id=tokenizer.eos_token_id,
-        dtype="bfloat16",
-    ).save_pretrained(folder)
+    save_tiny_model(folder := tmp_path_factory.mktemp("random-model"), tokenizer)
     return str(folder)

@@ -177,6 +177,9 @@ def _message(message: ChatMessage, where: str, changes: list[Change]) -> Message
     if role != message.role and message.role != "function":
         changes.append(Change(ChangeKind.CONTENT_REPLACED, f"{where}.role"))
     for index, part in enumerate(message.content):
+        if part.type == "text" and part.text:  # nearly all are
+            parts.append({"type": "text", "text": part.text})
+            continue
         given, place = part.model_dump(exclude_unset=True), f"{where}.content[{index}]"
         if part.type in ("thinking", "reasoning") and role == "assistant":
             thoughts.append(str(given.get(part.type) or part.text or ""))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from warmline.server.api.parity import PASSED_ON
 from warmline.server.changes import Change, ChangeKind
@@ -257,7 +257,7 @@ def report(end: End) -> Json:
 def sse(data: Json, named: bool = True) -> str:
     name = f"event: {data['type']}\n" if named else ""
     # ASCII, since some clients also split lines at U+2028 and its like.
-    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"{name}data: {to_json(data, ensure_ascii=True).decode()}\n\n"
 
 
 def openai_error(refusal: RequestError) -> Json:

@@ -20,7 +20,7 @@ class Stored:
 
 
 class ResponseStore:
-    """The recent responses of all tenants, within a budget of memory."""
+    """The recent responses of all tenants, within a budget of memory. Any thread may read them."""
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit, self._meter = limit_bytes, Meter()
@@ -32,18 +32,19 @@ class ResponseStore:
         before, size = previous.items if previous else None, _PARSED * len(json.dumps(items))
         charge = Charge(self._meter, _PARSED * len(json.dumps(response)))
         chain = extend(before, items, self._meter, size)
+        if previous and (key := (tenant, previous.response["id"])) in self._responses:
+            self._responses.move_to_end(key)
         self._responses[tenant, response["id"]] = Stored(response, chain, charge)
         self._items |= {(tenant, item["id"]): item for item in response["output"]}
         while self._meter.used > self._limit and self._responses:
             self.delete(*next(iter(self._responses)))
 
     def get(self, tenant: str, response_id: str, param: str = "response_id") -> Stored:
-        if (tenant, response_id) not in self._responses:
+        if (stored := self._responses.get((tenant, response_id))) is None:
             raise RequestError(
                 f"Response with id {response_id!r} not found. It may have expired.", param, 404
             )
-        self._responses.move_to_end((tenant, response_id))
-        return self._responses[tenant, response_id]
+        return stored
 
     def delete(self, tenant: str, response_id: str) -> None:
         for item in self.get(tenant, response_id).response["output"]:

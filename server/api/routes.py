@@ -1,24 +1,25 @@
 """The HTTP routes that replace vLLM's."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 
 from warmline.server.api.chat import Chat
 from warmline.server.api.chat_in import ChatRequest
 from warmline.server.api.common import Exchange
+from warmline.server.api.live import LiveStream
 from warmline.server.api.messages import Count, Messages
 from warmline.server.api.responses import Compact, InputTokens, Responses
 from warmline.server.api.responses_in import ResponsesRequest
 from warmline.server.api.responses_replay import input_items, replayed
 from warmline.server.api.tenants import tenant_of
-from warmline.server.api.transport import OwnRoute, answer, as_request_error, read_json, service_of, taking
+from warmline.server.api.transport import OwnRoute, answer, as_request_error, read_as, service_of, taking
 from warmline.server.api.truncation import shortened
 from warmline.server.backends.backend import Caller
 from warmline.server.reply import Event
@@ -26,39 +27,35 @@ from warmline.server.turn import Json, TooLong, Turn
 
 router = APIRouter(route_class=OwnRoute)
 
+E = TypeVar("E")
+
 
 @router.post("/v1/chat/completions", openapi_extra=taking(ChatRequest))
 async def chat(request: Request) -> Response:
-    body = await read_json(request)
-    if request.app.state.forces_usage and body.get("stream"):
-        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-    return await _generate(Chat(body, request.headers), request)
+    def exchange(body: Json) -> Chat:
+        if request.app.state.forces_usage and body.get("stream"):
+            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        return Chat(body, request.headers)
+
+    return await _generate(request, exchange)
 
 
 @router.post("/v1/responses", openapi_extra=taking(ResponsesRequest))
 @router.post("/v1/responses/compact", openapi_extra=taking(ResponsesRequest), operation_id="compact")
 async def responses(request: Request) -> Response:
-    kind = Compact if request.url.path.endswith("/compact") else Responses
-    body, store = await read_json(request), request.app.state.responses
-    return await _generate(kind(body, request.headers, store, tenant_of(request)), request)
+    return await _generate(
+        request, _stateful(Compact if request.url.path.endswith("/compact") else Responses, request)
+    )
 
 
 @router.post("/v1/messages", openapi_extra=taking(Messages.shape))
 async def messages(request: Request) -> Response:
-    held = request.app.state.responses, tenant_of(request)
-    return await _as_anthropic(
-        request, lambda body: _generate(Messages(body, request.headers, *held), request)
-    )
+    return await answer(Messages.error, _generate(request, _stateful(Messages, request)))
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=taking(Count.shape))
 async def count_tokens(request: Request) -> Response:
-    async def count(body: Json) -> Response:
-        return await _count(
-            Count(body, request.headers, request.app.state.responses, tenant_of(request)), request
-        )
-
-    return await _as_anthropic(request, count)
+    return await answer(Messages.error, _count(request, _stateful(Count, request)))
 
 
 @router.get("/v1/responses/{response_id}")
@@ -85,8 +82,7 @@ async def get_input_items(
 
 @router.post("/v1/responses/input_tokens", openapi_extra=taking(ResponsesRequest))
 async def input_tokens(request: Request) -> Response:
-    body, store = await read_json(request), request.app.state.responses
-    return await _count(InputTokens(body, request.headers, store, tenant_of(request)), request)
+    return await _count(request, _stateful(InputTokens, request))
 
 
 @router.delete("/v1/responses/{response_id}")
@@ -95,14 +91,13 @@ async def delete_response(response_id: str, request: Request) -> Response:
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
 
-async def _as_anthropic(request: Request, handle: Callable[[Json], Awaitable[Response]]) -> Response:
-    async def handling() -> Response:
-        return await handle(await read_json(request))
-
-    return await answer(Messages.error, handling())
+def _stateful(kind: Callable[..., E], request: Request) -> Callable[[Json], E]:
+    """For a protocol whose request may name an earlier reply."""
+    return lambda body: kind(body, request.headers, request.app.state.responses, tenant_of(request))
 
 
-async def _generate(exchange: Exchange, request: Request) -> Response:
+async def _generate(request: Request, read: Callable[[Json], Exchange]) -> Response:
+    exchange = await read_as(request, read)
     return await request.app.state.while_connected(request, partial(_reply, exchange, request))
 
 
@@ -114,11 +109,11 @@ async def _reply(exchange: Exchange, request: Request) -> Response:
     if not turn.stream:
         async with aclosing(events):
             return JSONResponse(await exchange.whole(events))
-    stream = request.app.state.with_heartbeat(_stream(exchange, events))
-    return StreamingResponse(_with_life(exchange, stream), media_type="text/event-stream")
+    return LiveStream(_stream(exchange, events), exchange.heartbeat)
 
 
-async def _count(exchange: Count | InputTokens, request: Request) -> Response:
+async def _count(request: Request, read: Callable[[Json], Count | InputTokens]) -> Response:
+    exchange = await read_as(request, read)
     counts = await service_of(request).count(_turn(exchange, request), exchange.options)
     return JSONResponse(exchange.counted(*counts))
 
@@ -141,13 +136,7 @@ async def _served(exchange: Exchange, turn: Turn, request: Request) -> AsyncGene
             turn = following
 
 
-async def _with_life(exchange: Exchange, stream: AsyncGenerator[str, None]) -> AsyncIterator[str]:
-    async with aclosing(stream):
-        async for text in stream:
-            yield text + exchange.heartbeat() if text.startswith(":") else text
-
-
-async def _stream(exchange: Exchange, events: AsyncGenerator[Event, None]) -> AsyncIterator[str]:
+async def _stream(exchange: Exchange, events: AsyncGenerator[Event, None]) -> AsyncGenerator[str, None]:
     try:
         async with aclosing(events):
             async for text in exchange.stream(events):

@@ -1,6 +1,8 @@
 """The routes of the workspaces and of the store."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
@@ -15,13 +17,15 @@ from warmline.server.turn import RequestError
 
 router = APIRouter(prefix="/v1/warmline", route_class=OwnRoute)
 
+T = TypeVar("T")
+
 _FILE = "/workspaces/{name}/files/{path:path}"
 
 
 @router.get("/store/{reference}")
 async def stored_text(reference: str, request: Request) -> Response:
     service = service_of(request)
-    if (text := await service.blocking(service.store.get, tenant_of(request), reference)) is None:
+    if (text := await _stored(request, service.store.get, tenant_of(request), reference)) is None:
         raise RequestError(f"nothing is stored as {reference[:80]!r}. It may have expired.", status=404)
     return PlainTextResponse(text, headers=AS_TEXT)
 
@@ -29,48 +33,52 @@ async def stored_text(reference: str, request: Request) -> Response:
 @router.get("/workspaces")
 async def list_workspaces(request: Request) -> Response:
     service = service_of(request)
-    names = await service.blocking(service.workspaces.names, tenant_of(request))
+    names = await _stored(request, service.workspaces.names, tenant_of(request))
     return JSONResponse({"workspaces": [{"name": name} for name in names]})
 
 
 @router.delete("/workspaces/{name}")
 async def delete_workspace(name: str, request: Request) -> Response:
     workspace = _existing(request, name)
-    await service_of(request).blocking(workspace.destroy)
+    await _stored(request, workspace.destroy)
     return JSONResponse({"name": workspace.name, "deleted": True})
 
 
 @router.get("/workspaces/{name}/files")
 async def list_files(name: str, request: Request) -> Response:
-    files = await service_of(request).blocking(_existing(request, name).files)
+    files = await _stored(request, _existing(request, name).files)
     return JSONResponse({"files": [vars(file) for file in files]})
 
 
 @router.get("/workspaces/{name}/search")
 async def search(name: str, request: Request) -> Response:
     asked = read(Search, dict(request.query_params))
-    hits = await service_of(request).blocking(_existing(request, name).search, asked.query, asked.hits)
+    hits = await _stored(request, _existing(request, name).search, asked.query, asked.hits)
     return JSONResponse({"hits": list(map(asdict, hits))})
 
 
 @router.put(_FILE)
 async def put_file(name: str, path: str, request: Request) -> Response:
     workspace, body = _workspace(request, name), await read_bytes(request, MAX_FILE_BYTES, checked_path(path))
-    return JSONResponse(asdict(await service_of(request).blocking(workspace.put, path, body)))
+    return JSONResponse(asdict(await _stored(request, workspace.put, path, body)))
 
 
 @router.get(_FILE)
 async def get_file(name: str, path: str, request: Request) -> Response:
-    if (body := await service_of(request).blocking(_workspace(request, name).get, path)) is None:
+    if (body := await _stored(request, _workspace(request, name).get, path)) is None:
         raise _no_file(name, path)
     return PlainTextResponse(body, headers=AS_TEXT)
 
 
 @router.delete(_FILE)
 async def delete_file(name: str, path: str, request: Request) -> Response:
-    if not await service_of(request).blocking(_workspace(request, name).delete, path):
+    if not await _stored(request, _workspace(request, name).delete, path):
         raise _no_file(name, path)
     return JSONResponse({"path": path, "deleted": True})
+
+
+async def _stored(request: Request, function: Callable[..., T], *args: Any) -> T:
+    return await service_of(request).blocking(function, *args, tenant=tenant_of(request))
 
 
 def _workspace(request: Request, name: str) -> Workspace:

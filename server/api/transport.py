@@ -3,7 +3,7 @@
 import logging
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,10 +14,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from warmline.server.api.common import openai_error, parsed
+from warmline.server.api.tenants import tenant_of
 from warmline.server.serving.service import Service
+from warmline.server.threads import TenantThreads
 from warmline.server.turn import Json, RequestError
 
 AS_TEXT = {"X-Content-Type-Options": "nosniff"}
+_LARGE_BYTES = 64 << 10
+_READING = TenantThreads()
+
+T = TypeVar("T")
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -49,10 +55,20 @@ async def read_bytes(request: Request, limit: int, title: str) -> bytes:
 
 
 async def read_json(request: Request) -> Json:
+    return await read_as(request, lambda body: body)
+
+
+async def read_as(request: Request, read: Callable[[Json], T]) -> T:
+    """A large body is read on its tenant's thread, so that the event loop goes on serving the others."""
     # A web page can send other types to a local server without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise RequestError("the Content-Type must be application/json")
-    data = await request.body()
+    if len(data := await request.body()) < _LARGE_BYTES:
+        return read(_object(data))
+    return await _READING.run(tenant_of(request), lambda: read(_object(data)))
+
+
+def _object(data: bytes) -> Json:
     try:
         body = parsed(data.removeprefix(BOM_UTF8), allow_inf_nan=False)  # refuses nesting past 200
     except ValueError as error:

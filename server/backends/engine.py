@@ -55,6 +55,7 @@ class Generation(Protocol):
     prompt: Sequence[int] = ()
     generated: Mapping[int, Sequence[int]]  # by choice
     interrupted: bool = False
+    drafted: int = 0  # tokens that were drafts, and took no step of their own
     first_token_at: float | None = None  # on the monotonic clock
 
     def has_begun(self) -> bool: ...

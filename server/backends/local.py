@@ -3,11 +3,10 @@
 import logging
 from array import array
 from collections.abc import AsyncGenerator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS
@@ -18,6 +17,7 @@ from warmline.server.backends.hinting import hints_for
 from warmline.server.backends.idle import IdleWork
 from warmline.server.backends.media import with_usable_media
 from warmline.server.backends.output import Output, Outputs
+from warmline.server.backends.planners import Planners
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
 from warmline.server.context.health import assess
@@ -34,7 +34,7 @@ from warmline.server.planner.miss import shared_length
 from warmline.server.planner.plan import Outcome, Plan
 from warmline.server.planner.planner import Planner
 from warmline.server.reply import Diagnosis, End, Event, Health, Pending, Report, Start
-from warmline.server.threads import on
+from warmline.server.threads import TenantThreads
 from warmline.server.turn import LastRun, Message, RequestError, Role, Turn
 
 logger = logging.getLogger("vllm.warmline")
@@ -58,7 +58,7 @@ class LocalBackend:
     ) -> None:
         self._engine, self._config, self._planner, self._compiler = engine, config, planner, compiler
         self._outputs, self._idle = Outputs(engine, compiler, tables), IdleWork()
-        self._planning = ThreadPoolExecutor(1)  # the event loop stays free, and the ledger needs no lock
+        self._planning = Planners(planner, config.planner.ledger_mb << 20) if planner else TenantThreads()
         self.sizes = Sizes(lambda text: len(planner.encoder.tokens(text))) if planner else None
         self.longest = engine.limits.context - 1
         self._shows_tools = planner is None or planner.traits.tools != "not shown"
@@ -108,8 +108,12 @@ class LocalBackend:
         job = self._job(request, plan, output)
         if request.inbox:
             request.inbox.answer_to(job.hints.conversation)
-        diagnosis = await on(self._planning, self._diagnose, turn, plan) if turn.compare_with else None
-        health = self._planning.submit(self._assess, plan, request.window)  # while the engine works
+        diagnosis = (
+            await self._planning.run(turn.tenant, self._diagnose, turn, plan) if turn.compare_with else None
+        )
+        health = self._planning.of(turn.tenant).submit(
+            self._assess, plan, request.window
+        )  # while the engine works
         proxy = self._engine.proxy(job)
         run.conversation, run.has_begun = job.hints.conversation, proxy.has_begun
         run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)
@@ -124,8 +128,8 @@ class LocalBackend:
                         event = replace(event, diagnosis=diagnosis)
                     elif isinstance(event, End):
                         # Recorded before the client hears of the end, since its next turn may follow at once.
-                        event = await on(
-                            self._planning, self._record, request, plan, job, proxy, event, health
+                        event = await self._planning.run(
+                            turn.tenant, self._record, request, plan, job, proxy, event, health
                         )
                         assert event.report
                         report = replace(event.report, changes=(*changes, *output.violations(event)))
@@ -156,7 +160,7 @@ class LocalBackend:
             return plan.prompt.pieces[-1].text if plan.prompt.pieces else ""
         with suppress(RequestError):  # vLLM may still take it
             if self._planner and self._engine.think_tags:
-                return await on(self._planning, self._planner.cue, turn)
+                return await self._planning.run(turn.tenant, self._planner.cue, turn)
         return turn.messages[-1].text if turn.prefill else ""
 
     def _look_ahead(self, plan: Plan | None, job: Job, end: End) -> None:
@@ -198,8 +202,12 @@ class LocalBackend:
         """Releases its leases too. False if the ledger didn't know it."""
         self._idle.drop((tenant, conversation))
         await self._engine.release(tenant, conversation)
-        ledger = self._planner and self._planner.ledger
-        return bool(ledger and await on(self._planning, ledger.forget, tenant, conversation))
+        ledger = self._planner and self._planner_of(tenant).ledger
+        return bool(ledger and await self._planning.run(tenant, ledger.forget, tenant, conversation))
+
+    def _planner_of(self, tenant: str) -> Planner:
+        assert isinstance(self._planning, Planners)
+        return self._planning.planner(tenant)
 
     def interjecting_role(self, turn: Turn) -> Role:
         """At a user's message some templates drop the reasoning before it, and so lose the cache."""
@@ -222,8 +230,8 @@ class LocalBackend:
 
     def draft(self, turn: Turn, mask: Mask) -> Plan:
         """A plan of any length, from which nothing is learned. It blocks, so it is not for the event loop."""
-        assert self._planner
-        return self._planning.submit(self._planner.plan, turn, mask, counting=True).result()
+        planner, thread = self._planner_of(turn.tenant), self._planning.of(turn.tenant)
+        return thread.submit(planner.plan, turn, mask, counting=True).result()
 
     async def _plan(
         self, turn: Turn, mask: Mask, counting: bool = False
@@ -233,7 +241,8 @@ class LocalBackend:
         if field := next(filter(turn.sampling.get, _OWN_PROMPT), None):
             return None, _plainly(turn, field)
         try:
-            plan = await on(self._planning, partial(self._planner.plan, counting=counting), turn, mask)
+            planner = self._planner_of(turn.tenant)
+            plan = await self._planning.run(turn.tenant, partial(planner.plan, counting=counting), turn, mask)
             return plan, (*plan.lineage.turn.changes, *plan.changes)
         except Unplannable as place:
             return None, _plainly(turn, str(place))
@@ -252,10 +261,11 @@ class LocalBackend:
     def _diagnose(self, turn: Turn, plan: Plan | None) -> Diagnosis:
         if not (plan and self._planner):
             return Diagnosis("unavailable")
-        if (earlier := self._planner.ledger.by_reply(turn.tenant, turn.compare_with or "")) is None:
+        planner = self._planner_of(turn.tenant)
+        if (earlier := planner.ledger.by_reply(turn.tenant, turn.compare_with or "")) is None:
             return Diagnosis("not_found")
         # Both vendors compare the prompts; an eviction is not a change, and only our own field tells of it.
-        comparison = self._planner.compare(plan, earlier)
+        comparison = planner.compare(plan, earlier)
         miss = comparison.change(self._engine.limits.block)
         return Diagnosis("miss" if miss else "hit", miss, comparison.reusable)
 
@@ -273,8 +283,10 @@ class LocalBackend:
         self, request: GenerationRequest, plan: Plan | None, job: Job, made: Generation, end: End, health: Any
     ) -> End:
         """Tells the ledger and the inspector of a run, and adds its report. `health` is a future."""
-        run, planner, is_shown = request.run, self._planner, self._config.inspector.prompts
+        run, is_shown = request.run, self._config.inspector.prompts
+        planner = self._planner and self._planner_of(job.turn.tenant)
         run.first_token_at, report = made.first_token_at, Report(job.hints.conversation, None, ())
+        run.drafted = made.drafted
         if is_shown and planner and not plan:
             run.snapshot = PromptSnapshot([TokenSpan(array("I", made.prompt))], [])
         if job.thoughts and planner:
@@ -291,6 +303,7 @@ class LocalBackend:
                 reply_id, cached = request.caller.reply_id, end.usage.cached
                 outcome = Outcome(reply_id, ending.message, tokens, whole, cached, ending.issued)
                 planner.record(plan, outcome, TURN_SECONDS if job.hints.may_return else 0)
+            cast(Planners, self._planning).balance()
             report = replace(report, context=health.result())
             if is_shown:
                 difference = planner.difference(plan, report.miss)

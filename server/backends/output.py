@@ -16,7 +16,7 @@ from warmline.server.masking.tables import TableBuilder
 from warmline.server.masking.thoughts import Thinking, ThoughtReader
 from warmline.server.masking.validation import violation
 from warmline.server.reply import End
-from warmline.server.threads import on
+from warmline.server.threads import TenantThreads, on
 from warmline.server.turn import Json, RequestError, Turn
 
 
@@ -44,11 +44,16 @@ class Output:
 
 
 class Outputs:
-    """The maker of each run's `Output`. It compiles on its own thread, so a hard schema delays no plan."""
+    """The maker of each run's `Output`.
+
+    Each tenant has a compiler and a thread, so a hard schema delays no plan and no other tenant.
+    """
 
     def __init__(self, engine: Engine, compiler: MaskCompiler | None, tables: TableBuilder | None) -> None:
         self._engine, self._compiler, self._tables = engine, compiler, tables
-        self._form, self._compiling = compiler and compiler.format, ThreadPoolExecutor(1)
+        self._form, self._compiling = compiler and compiler.format, TenantThreads()
+        self._compilers: dict[str, MaskCompiler] = {}
+        self._tabulating = ThreadPoolExecutor(1)  # it only asks the builder's process
 
     async def of(self, turn: Turn, mask: Mask, cue: str, sees_tools: bool) -> Output:
         """`cue` is the end of the prompt. The model `sees_tools` if any are in it, allowed or not."""
@@ -108,8 +113,13 @@ class Outputs:
         prefill: str,
     ) -> Output:
         assert self._compiler
+        if turn.tenant not in self._compilers:
+            self._compilers[turn.tenant] = (
+                MaskCompiler(self._compiler.format) if self._compilers else self._compiler
+            )
+        thread = self._compiling.of(turn.tenant)
         compile_mask = partial(
-            self._compiler.compile,
+            self._compilers[turn.tenant].compile,
             thinking=thinking,
             answer=answer,
             prefill=prefill,
@@ -122,10 +132,10 @@ class Outputs:
             and self._compiler.format.is_flat
             and not (is_strict or turn.sampling.get("stop_token_ids"))
         ):
-            finite = await on(self._compiling, partial(compile_mask, finite=True), mask)
-            if table := await on(self._compiling, self._tables.table, finite.grammar, finite.prefill):
+            finite = await on(thread, partial(compile_mask, finite=True), mask)
+            if table := await on(self._tabulating, self._tables.table, finite.grammar, finite.prefill):
                 return replace(output, grammar=finite, table=table)
-        return replace(output, grammar=await on(self._compiling, compile_mask, mask))
+        return replace(output, grammar=await on(thread, compile_mask, mask))
 
     def may_stop(self, mask: Mask, decode: Callable[[Sequence[int]], str], tokens: Sequence[int]) -> bool:
         """For steering: not before any text, not inside a character, and not once a call may have begun."""

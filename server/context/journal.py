@@ -110,7 +110,9 @@ class _Chain:
         else:
             self._state.update(b"" if self._role == "assistant" else b"\1")
             self._state.update("".join(message.text.split()).encode())
+            is_bare = len(message.calls) == 1 and not (message.parts or message.reasoning)
             for call in message.calls:
-                self._state.update(b"\2" + replace(message, parts=(), reasoning="", calls=(call,)).identity)
+                alone = message if is_bare else replace(message, parts=(), reasoning="", calls=(call,))
+                self._state.update(b"\2" + alone.identity)
         self._role = message.role
         return self._state.digest()

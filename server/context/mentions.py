@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.context.sizes import Sizes
 from warmline.server.context.workspace.files import Workspace

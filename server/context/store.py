@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.config import StoreSettings
 from warmline.server.database import Database, StoreError
 
@@ -72,7 +72,7 @@ class Listed:
 
 
 class Store:
-    """All tenants' offloaded texts and saved windows, on disk. For one thread at a time."""
+    """All tenants' offloaded texts and saved windows, on disk. It is safe for several threads."""
 
     def __init__(self, path: Path, settings: StoreSettings, clock: Callable[[], float] = time.time) -> None:
         self._settings, self._clock = settings, clock
@@ -153,14 +153,16 @@ class Store:
             db.execute("INSERT OR REPLACE INTO labels VALUES (?, ?)", [text.label, number])
 
     def _renew(self, db: sqlite3.Connection, tenant: str, references: Iterable[str]) -> None:
-        """Expiries are rounded up, so that most turns find nothing to write."""
+        """Expiries are rounded up, so that most turns find nothing to write, and wait for no lock."""
         life = self._settings.expiry_days * 86400
         expires = (self._clock() // (life / 64) + 65) * (life / 64)
-        db.execute(
-            f"UPDATE texts SET expires = :expires WHERE id IN ({_REACHED} SELECT id FROM reached) "
-            "AND +expires < :expires",
+        due = db.execute(
+            f"{_REACHED} SELECT :expires, id FROM reached CROSS JOIN texts USING (id) "
+            "WHERE expires < :expires",
             {"tenant": tenant, "roots": json.dumps(list(references)), "expires": expires},
-        )
+        ).fetchall()
+        if due:
+            db.executemany("UPDATE texts SET expires = ? WHERE id = ?", due)
 
 
 def _used(db: sqlite3.Connection, tenant: str) -> float:

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.context import interjections, offer, recitation, thinking, variation
 from warmline.server.context.budget import Budget

@@ -1,13 +1,13 @@
 """Runs a job through vLLM's own Chat handler, whichever protocol it came in."""
 
 import copy
-import json
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
@@ -33,6 +33,7 @@ from warmline.server.shapes import without
 from warmline.server.turn import Image, Json, RequestError
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
+_HANDED = 16  # of a planned prompt's last tokens, for a handler that has no parser to read it
 _BANS = ("min_tokens", "bad_words", "allowed_token_ids")
 
 
@@ -72,6 +73,8 @@ class VllmEngine(engine.Engine):
                 proxy.with_images = await self.images.prompt(job.tokens, job.images)
             proxy.in_thought, proxy.stops, handler = job.in_thought, job.stops, self._handler_for(job, proxy)
             request = self._request(await self._within_window(job))
+            if job.tokens and handler.parser_cls is None and not request.use_beam_search:
+                proxy.handed = request.kv_transfer_params["prompt_token_ids"] = job.tokens[-_HANDED:]
             with _blaming_fields(job):
                 result = _checked(await handler.create_chat_completion(request, http_request))
         return self._events(job, result, proxy)
@@ -155,7 +158,7 @@ class VllmEngine(engine.Engine):
         async with aclosing(result):
             async for line in result:
                 if line.startswith("data: {"):
-                    chunk = json.loads(line[6:])
+                    chunk = from_json(line[6:])
                     if "error" in chunk:
                         with _blaming_fields(job):
                             raise _refusal(chunk["error"])

@@ -9,13 +9,13 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
 from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
 
+from warmline.server.api.live import HEARTBEAT_S
 from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import OwnRoute, read_json
 from warmline.server.engine.fields import confined
 from warmline.server.engine.generation import as_request_errors
 from warmline.server.turn import Json
 
-HEARTBEAT_S = 2.0
 _CLIENT_LEFT = 499
 
 router = APIRouter(route_class=OwnRoute)
@@ -28,6 +28,7 @@ async def while_connected(request: Request, work: Callable[[], Awaitable[Respons
 
 
 def with_heartbeat(stream: AsyncIterator[str]) -> Any:
+    """Only for programs that were written before there was `LiveStream`."""
     return with_sse_keep_alive(stream, HEARTBEAT_S)
 
 

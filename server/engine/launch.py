@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
-from warmline.server.config import Config
+from warmline.server.config import Config, SpeculateMode
 from warmline.server.context.store import Store
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.database import StoreError
@@ -55,7 +55,7 @@ def serve(
 
     if config and (warning := versions.untested_warning()):
         logger.warning(warning)
-    args = _arguments(argv)
+    args = _arguments(argv, config.speculate if config else None)
     args.warmline_files = _files(config, data_dir, record) if config and not args.headless else None
     with tempfile.TemporaryDirectory(prefix="warmline-") as folder, reaping(Path(folder)):
         if config:
@@ -86,7 +86,7 @@ def _files(
     return store, Workspaces(folder / "workspaces", config.workspaces), recorder
 
 
-def _arguments(argv: Sequence[str]) -> Namespace:
+def _arguments(argv: Sequence[str], speculate: SpeculateMode | None = None) -> Namespace:
     from vllm.logger import configure_logging_from_args
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -119,7 +119,7 @@ def _arguments(argv: Sequence[str]) -> Namespace:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # the workers' own sockets stay on loopback too
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     configure_logging_from_args(args)
-    _fit_to_model(args)
+    _fit_to_model(args, speculate)
     versions.cli_args().validate_parsed_serve_args(args)
     return args
 
@@ -134,11 +134,12 @@ def is_on_one_host(args: Namespace) -> bool:
     return not (talks or has_peers or launchers & {"ray", "external_launcher"})
 
 
-def _fit_to_model(args: Namespace) -> None:
+def _fit_to_model(args: Namespace, speculate: SpeculateMode | None) -> None:
     from vllm.platforms import current_platform
 
     from warmline.server.engine.parsers import choose_parsers
     from warmline.server.engine.renderers import without_weights
+    from warmline.server.engine.speculation import choose_speculation
 
     try:
         renderer = without_weights(args)
@@ -146,6 +147,8 @@ def _fit_to_model(args: Namespace) -> None:
         logger.warning("Found no renderer to choose parsers by: %s", error)
         return
     choose_parsers(args, renderer)
+    if speculate:
+        choose_speculation(args, speculate, renderer.inner.model_config)
     if current_platform.is_cpu() and args.dtype == "auto" and not renderer.inner.model_config.is_hybrid:
         args.dtype = _cpu_dtype()
 

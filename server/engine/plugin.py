@@ -1,6 +1,7 @@
 """The endpoint plugin that vLLM loads: it puts our routes in place of vLLM's and builds the service."""
 
 import logging
+import sys
 from argparse import Namespace
 from functools import partial
 from typing import Any
@@ -25,10 +26,12 @@ from warmline.server.engine.ranks import Ranks
 from warmline.server.engine.renderers import renderer_for
 from warmline.server.engine.selftest import SelfTest
 from warmline.server.masking.compiler import MaskCompiler
+from warmline.server.masking.rehearsal import sample_grammars
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.metrics import SchedulerCollector
 from warmline.server.planner.plan import Limits
 from warmline.server.serving.service import Service
+from warmline.server.threads import SWITCH_S
 
 _VERDICTS = {"yes": "on", "no": "off", "wrong": "turned off, since it would be served wrong"}
 
@@ -67,15 +70,19 @@ class Plugin:
             stops = {*model.renderer.stops, tokenizer.eos_token_id} - {None}
             tables = TableBuilder(Vocabulary.bytes_of(tokenizer, size, markers), stops)
 
+        self_test = SelfTest(engine_client, engine, planner, markers, tables)
         if config.server.self_test:
-            await SelfTest(engine_client, engine, planner, markers, tables).run()
+            await self_test.run()
+        if compiler:
+            await self_test.rehearse(sample_grammars(compiler, engine.think_tags))
+        sys.setswitchinterval(SWITCH_S)
 
         store, workspaces, state.recorder = args.warmline_files
         local = LocalBackend(engine, config, planner, compiler, tables)
         state.warmline = Service(local, config, store, workspaces)
         state.responses = ResponseStore(config.planner.responses_mb << 20)
         state.warmline.conversations.stores.append(state.responses)
-        state.while_connected, state.with_heartbeat = http.while_connected, http.with_heartbeat
+        state.while_connected = http.while_connected
         state.forces_usage, state.excludes_tools = (
             args.enable_force_include_usage,
             args.exclude_tools_when_tool_choice_none,

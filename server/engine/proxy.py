@@ -7,18 +7,23 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 from copy import deepcopy
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
+from warmline.scheduler import versions
 from warmline.scheduler.hints import ACTION, INTERRUPTED, MARKERS, TABLE, Hints
 from warmline.server.backends.engine import Generation, InterruptCheck, PromptMismatch
 from warmline.server.backends.stops import StopStrings
 from warmline.server.engine.ranks import Ranks
 from warmline.server.reply import Usage
 from warmline.server.turn import Json
+
+_SEED = 16  # tokens of a prompt's end, which decide how the reply's first is spelled
 
 
 class EngineProxy(Generation):
@@ -37,6 +42,7 @@ class EngineProxy(Generation):
         self._client, self._hints, self._ranks, self._check = client, hints, ranks, check
         self._planned, self._table = planned, table
         self.with_images: Any = None  # the prompt, if it has any; the handler then has only its tokens
+        self.handed: list[int] | None = None  # the part of a planned prompt that the handler got, if not all
         self.in_thought: bool | None = None  # as in `Job`
         self.stops: StopStrings | None = None
         self._read, self._text = (
@@ -60,17 +66,41 @@ class EngineProxy(Generation):
             prompt = self.with_images | {key: prompt[key] for key in ("cache_salt",) if key in prompt}
         if self.in_thought is not None:  # vLLM's own grammars begin after the thought
             options["reasoning_ended"] = not self.in_thought
-        if self._planned is not None and (given := prompt.get("prompt_token_ids")) != self._planned:
-            raise PromptMismatch(
-                f"{len(self._planned)} tokens were planned, and vLLM made {len(given or ())} others"
-            )
+        given, prompt = (
+            prompt,
+            prompt if self._planned is None else self._whole(prompt, params, self._planned),
+        )
         if params.output_kind == RequestOutputKind.DELTA:
             # vLLM checks a request when its stream is first read, which is too late for a 400.
             checked = {key: options.get(key) for key in ("lora_request", "data_parallel_rank")}
             self._client.input_processor.process_inputs(
-                request_id, prompt, deepcopy(params), ("generate",), **checked
+                request_id, given, deepcopy(params), ("generate",), **checked
             )
         return self._outputs(prompt, params, request_id, **options)
+
+    def _whole(self, prompt: Any, params: Any, planned: list[int]) -> Any:
+        """The handler checks each token that it gets in Python, so it may have got only the last ones."""
+        expected = planned if self.with_images else self.handed or planned
+        if (given := prompt.get("prompt_token_ids")) != expected:
+            raise PromptMismatch(
+                f"{len(expected)} tokens were planned, and vLLM made {len(given or ())} others"
+            )
+        if expected is planned:
+            return prompt
+        if (room := self._client.model_config.max_model_len - len(planned)) < params.max_tokens:
+            params.max_tokens, params.min_tokens = room, min(params.min_tokens, room)
+        return prompt | {"prompt_token_ids": planned}
+
+    def _detokenizer(self, params: Any) -> Any:
+        """In place of vLLM's own, where that would decode the whole prompt before the first token."""
+        has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        if not (versions.DECODES_PROMPTS and self._planned) or params.stop or params.n > 1 or has_logprobs:
+            return None
+        params.detokenize, tail = False, self._planned[-_SEED:]
+        request = SimpleNamespace(
+            request_id=self._request_id, sampling_params=params, prompt_token_ids=tail, prompt_embeds=None
+        )
+        return IncrementalDetokenizer.from_new_request(self._client.renderer.tokenizer, request)
 
     async def _outputs(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
         payload, sent = vars(self._hints), time.monotonic()
@@ -80,6 +110,7 @@ class EngineProxy(Generation):
         if self._table:
             params.extra_args = (params.extra_args or {}) | {TABLE: self._table, MARKERS: self._hints.markers}
         in_deltas, check = params.output_kind == RequestOutputKind.DELTA, self._check
+        detokenizer = self._detokenizer(params)
         if self.stops and not in_deltas:
             self._watch(params)
         if check and not in_deltas:
@@ -98,7 +129,13 @@ class EngineProxy(Generation):
                         self.report = (output.kv_transfer_params or {}).get(ACTION, {})
                     for choice in output.outputs:
                         known = self.generated[choice.index]
-                        known[len(known) if in_deltas else 0 :] = choice.token_ids
+                        new = choice.token_ids if in_deltas else choice.token_ids[len(known) :]
+                        known += new
+                        if detokenizer:
+                            detokenizer.update(list(new), choice.finish_reason == "stop")
+                            choice.text = detokenizer.get_next_output_text(choice.finished(), in_deltas)
+                        if drafts := choice.spec_decode_metrics:
+                            self.drafted += sum(taken * steps for taken, steps in enumerate(drafts.histogram))
                     is_stopped = self._is_stopped(output.outputs[0], in_deltas)
                     if not output.finished and (is_stopped or (check and check.is_due(self.generated[0]))):
                         await self._interrupt(output)

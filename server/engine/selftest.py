@@ -6,7 +6,7 @@ A seam that has moved fails silently: the reply is a 200, and the prompt or the 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from secrets import token_hex
@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY, Counter, Histogram
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from warmline.kernels.syntax import piece
+from warmline.kernels.syntax import Grammar, piece
 from warmline.scheduler import versions
 from warmline.scheduler.hints import Hints
 from warmline.server.backends.engine import Job, PromptMismatch
@@ -36,7 +36,7 @@ _ADVICE = {
     "prompt": "The model would not see the prompt that was planned. "
     + ("Drop --no-enable-prompt-token-ids if it is set. " if versions.GATES_TOKEN_IDS else "")
     + f"{_TESTED}.",
-    "mask": f"Tool masks would not hold. {_TESTED}, and try without --speculative-config.",
+    "mask": f"Tool masks would not hold. {_TESTED}, and try --speculate off, with no --speculative-config.",
     "mask on the device": "Tool masks would not hold. Turn mask.on_device off; it needs model runner V2.",
     "lease": f"The scheduler would not keep or free a conversation's blocks. {_TESTED}.",
     "cache": f"Every turn would be prefilled again. {_TESTED}, or pass --no-enable-prefix-caching.",
@@ -73,6 +73,15 @@ class SelfTest:
             await self.client.is_sleeping()  # a round trip, so the last step's figures have come in
         names = ", ".join(dict.fromkeys(filter(None, passed)))
         logger.info("Self-test passed in %.1f s: %s", time.monotonic() - began, names or "nothing applies")
+
+    async def rehearse(self, grammars: Sequence[Grammar]) -> None:
+        """Has each engine read its vocabulary and walk it, so that no client's step waits for that."""
+        hints = Hints(
+            _TENANT, grammar=piece(_WORD), markers=self.markers or [], rehearsals=[*grammars], is_probe=True
+        )
+        with _metrics_restored():
+            await asyncio.gather(*(self._generate(hints, rank, 1) for rank in self.engine.ranks))
+            await self.client.is_sleeping()
 
     async def _on_rank(self, rank: int | None) -> list[str]:
         hints = Hints(_TENANT, token_hex(8), token_hex(8), is_probe=True)

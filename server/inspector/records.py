@@ -38,6 +38,12 @@ class Served:
     landmarks: Chain[Mark] | None
     difference: Difference | None
     charge: Charge
+    drafted: int = 0  # as in `Run`
+
+    @property
+    def steps(self) -> int:
+        """Drafts can be accepted past a reply's end."""
+        return max(self.usage.output - self.drafted, min(self.usage.output, 1))
 
 
 @dataclass
@@ -50,11 +56,15 @@ class Totals:
     missed_tokens: Counter[str] = field(default_factory=Counter)  # by cause
     missed_turns: Counter[str] = field(default_factory=Counter)
     latest_miss: dict[str, tuple[str, str]] = field(default_factory=dict)  # the turn's id, and the place
+    output: int = 0
+    steps: int = 0
 
     def add(self, turn: Served) -> None:
         self.turns += 1
         self.prompt += turn.usage.prompt
         self.cached += turn.usage.cached
+        self.output += turn.usage.output
+        self.steps += turn.steps
         if miss := turn.report.miss:
             self.missed_tokens[miss.cause] += miss.tokens
             self.missed_turns[miss.cause] += 1
@@ -157,4 +167,5 @@ class Records:
             landmarks=marks,
             difference=snapshot.difference if snapshot else None,
             charge=Charge(self.meter, size),
+            drafted=run.drafted,
         )

@@ -6,15 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, cast
+from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.context.definitions import NAMES
 from warmline.server.planner.codec import BREAK
 from warmline.server.planner.miss import Difference
 from warmline.server.planner.plan import Plan
-from warmline.server.turn import Json
+from warmline.server.planner.view import Head
+from warmline.server.turn import Json, digest
 
 Decode = Callable[[Sequence[int]], str]
+
+_LINES = 256  # conversations under one head whose marks are at hand
 
 
 class TokenSpan(NamedTuple):
@@ -52,17 +58,48 @@ class PromptSnapshot:
     difference: Difference | None = None
 
 
+class _Found(NamedTuple):
+    """The marks of one turn's changes, and a hash of its text through the last of them."""
+
+    changes: list[tuple[tuple[str, int | str], Change]]
+    marks: list[Mark]
+    text: bytes
+
+
+_FOUND: WeakKeyDictionary[Head, LRUCache[str, _Found]] = WeakKeyDictionary()  # a head is one tenant's
+
+
 def snapshot_of(plan: Plan, briefing: str, difference: Difference | None) -> PromptSnapshot:
-    """A plain turn has no marks, and so takes no further rendering."""
-    marks = []
-    for key, change in _changes(plan):
-        if span := plan.prompt.spans.get(key):
-            start = max(span.start, span.end - len(briefing)) if key[0] == "system" else span.start
-            marks.append(Mark(start, span.end, change.kind, change.where))
+    texts = [one.text.replace(BREAK, "") for one in plan.prompt.pieces]
     spans = [
-        TokenSpan(one.tokens, one.generated, len(one.text.replace(BREAK, ""))) for one in plan.prompt.pieces
+        TokenSpan(one.tokens, one.generated, len(text))
+        for one, text in zip(plan.prompt.pieces, texts, strict=True)
     ]
-    return PromptSnapshot(spans, sorted(marks), difference)
+    changes = list(_changes(plan))
+    return PromptSnapshot(
+        spans, _marks(plan, changes, briefing, "".join(texts)) if changes else [], difference
+    )
+
+
+def _marks(
+    plan: Plan, changes: list[tuple[tuple[str, int | str], Change]], briefing: str, text: str
+) -> list[Mark]:
+    """Finding them takes a second rendering, so a turn with no new change has those of the turn before."""
+
+    def found(marks: list[Mark]) -> _Found:
+        return _Found(changes, marks, digest(text[: max((mark.end for mark in marks), default=0)]))
+
+    by_lease = _FOUND.setdefault(plan.view.shown, LRUCache(_LINES))
+    known = by_lease.pop(plan.source.lease, None) if plan.source else None
+    if not (known and known == found(known.marks)):
+        marks = []
+        for key, change in changes:
+            if span := plan.prompt.spans.get(key):
+                start = max(span.start, span.end - len(briefing)) if key[0] == "system" else span.start
+                marks.append(Mark(start, span.end, change.kind, change.where))
+        known = found(sorted(marks))
+    by_lease[plan.lease] = known
+    return known.marks
 
 
 def _changes(plan: Plan) -> Iterator[tuple[tuple[str, int | str], Change]]:

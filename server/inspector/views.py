@@ -70,6 +70,7 @@ def figures(turn: Served) -> Json:
             "recomputed": recomputed,
             "output": usage.output,
         },
+        "tokens_a_step": usage.output / turn.steps if turn.steps else None,
         "advice": miss and ADVICE[miss.cause],
         "mask": turn.mask,
     }
@@ -92,6 +93,7 @@ def _totals(totals: Totals) -> Json:
         "cached_tokens": totals.cached,
         "recomputed_tokens": totals.missed_tokens.total() - totals.missed_tokens["cold"],
         "hit_rate": totals.cached / totals.prompt if totals.prompt else None,
+        "tokens_a_step": totals.output / totals.steps if totals.steps else None,
     }
 
 

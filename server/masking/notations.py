@@ -2,9 +2,9 @@
 
 import json
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
+from warmline.kernels.lazy import cached_property
 from warmline.kernels.syntax import Alt, Bag, Characters, Grammar, Key, Regex, Repeat, Rule, Scan, Seq, piece
 from warmline.server.masking.formats import TAG_KEY, Tags
 from warmline.server.masking.spelling import GAP, spaced

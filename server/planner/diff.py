@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel, Postfix, Prefix
+
+from warmline.kernels.lazy import cached_property
 
 BULLET = r"(?:[-*+•]|\d{1,3}[.)]|\[.\])[^\S\n]"
 _UNIT = re.compile(

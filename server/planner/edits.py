@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from rapidfuzz.distance import Postfix, Prefix
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.planner.diff import spelled
 from warmline.server.planner.ledger import Entry, Lineage
 from warmline.server.planner.memory import unchain

@@ -4,10 +4,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import islice, pairwise
 from weakref import WeakValueDictionary
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.planner.encoding import Piece
 from warmline.server.planner.memory import Chain, Charge, Meter
 from warmline.server.planner.view import Head, View
@@ -146,7 +146,11 @@ class Ledger:
         others = (key for key in keys if not _is_one_line(self._index.get(key, entry), entry))
         self._shared.update(others)
         self._index.update(dict.fromkeys(keys, entry))
-        while self.meter.used > self._limit and self._entries:
+        self.trim(self._limit)
+
+    def trim(self, limit_bytes: int) -> None:
+        """The oldest turns go."""
+        while self.meter.used > limit_bytes and self._entries:
             self._forget(next(iter(self._entries)))
 
     def forget_line(self, last: Entry, after: int) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.planner.diff import Unit, units_of
 from warmline.server.planner.floating import Lifted
 from warmline.server.planner.ledger import Entry, Lineage

@@ -18,7 +18,7 @@ from warmline.server.planner.kin import Kin
 from warmline.server.planner.layout import Layouts
 from warmline.server.planner.ledger import Entry, Ledger, Lineage
 from warmline.server.planner.match import Match
-from warmline.server.planner.memory import Charge, beginning, extend, rechain
+from warmline.server.planner.memory import Charge, Meter, beginning, extend, rechain
 from warmline.server.planner.miss import Comparison, compare, difference
 from warmline.server.planner.plan import Limits, Outcome, Plan
 from warmline.server.planner.probe import Traits, probe
@@ -55,7 +55,22 @@ class Planner:
             self.traits, settings, can_mask, self.ledger, layouts, Agents(), self._count, self._is_cold
         )
         self._limits, self._clock = limits, clock
-        self._written = 0
+        self._written = Meter()  # tokens that the engine has computed
+
+    def twin(self) -> "Planner":
+        """Another for the same engine, which knows nothing of this one's turns."""
+        known = self._resources
+        twin = Planner(
+            self._renderer,
+            self._limits,
+            known.settings,
+            can_mask=known.can_mask,
+            think_end=self._prompter.think_end,
+            clock=self._clock,
+            traits=self.traits,
+        )
+        twin._written = self._written
+        return twin
 
     def plan(self, turn: Turn, mask: Mask, *, counting: bool = False) -> Plan:
         """When only `counting` tokens, nothing is learned and any length is accepted."""
@@ -72,7 +87,7 @@ class Planner:
 
         strategy = Strategy(self._resources, lineage, mask, self._clock(), not (counting or turn.aside))
         for draft, match in strategy.drafts():
-            plan = self._plan(lineage, draft, strategy.kin, match)
+            plan = self._plan(lineage, draft, strategy.kin, match, counting)
             if len(plan.tokens) < self._limits.context:
                 return plan
         if not counting:
@@ -87,14 +102,14 @@ class Planner:
             messages, turn.tools, options | {"continue_final_message": turn.prefill}, self._clock()
         )
 
-    def _plan(self, lineage: Lineage, draft: Draft, kin: Kin, match: Match | None) -> Plan:
+    def _plan(self, lineage: Lineage, draft: Draft, kin: Kin, match: Match | None, counting: bool) -> Plan:
         turn, head, view = lineage.turn, lineage.head, draft.view
         parent, previous = kin.around(match)
         source = match.entry if match else parent
         if turn.prefix == "off":
-            prompt = self._prompter.plain(lineage, view)
+            prompt = self._prompter.plain(lineage, view, counting)
         else:
-            prompt = self._prompter.stable(lineage, view, source, draft.history)
+            prompt = self._prompter.stable(lineage, view, source, draft.history, counting)
         changes = [*(note.change for note in view.notes), *draft.changes, *prompt.changes]
         if not changes and view.shown.text != head.text:  # in white space alone
             changes.append(Change(ChangeKind.FIRST_SPELLING_KEPT, head.where))
@@ -148,7 +163,7 @@ class Planner:
 
     def _is_cold(self, entry: Entry) -> bool:
         """The engine has filled its whole cache since, and no lease protects the entry."""
-        flushed = self._limits.cache is not None and self._written - entry.written > self._limits.cache
+        flushed = self._limits.cache is not None and self._written.used - entry.written > self._limits.cache
         return flushed and self._clock().timestamp() > entry.leased_until
 
     def _count(self, text: str) -> int:
@@ -194,7 +209,8 @@ class Planner:
     def record(self, plan: Plan, outcome: Outcome, lease_s: float = 0) -> None:
         """`lease_s` is how long the scheduler may keep a turn that has no breakpoint."""
         lineage, parent, meter = plan.lineage, plan.parent, self.ledger.meter
-        self._written += len(plan.tokens) - outcome.cached + len(outcome.generated)
+        self._prompter.forget_latest()
+        self._written.used += len(plan.tokens) - outcome.cached + len(outcome.generated)
         history, source = plan.history or lineage.history, plan.source or parent
         shared, length = beginning(source.history if source else None, history)
         added, was_sent = history[length:], source.sent if source else {}
@@ -231,7 +247,7 @@ class Planner:
             sent=sent,
             head=lineage.head,
             rival=plan.rival,
-            written=self._written,
+            written=self._written.used,
             leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),
             charge=Charge(
                 meter, 4000 + _size(outcome.reply) + 4 * len(outcome.generated) + 8 * len(plan.view.notes)

@@ -1,11 +1,13 @@
 """A view and a history as tokens, reusing those of the turn before."""
 
+import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner import roles
 from warmline.server.planner.codec import any_of
@@ -18,6 +20,7 @@ from warmline.server.planner.spans import Script, Span, spans_of
 from warmline.server.planner.view import View, interleave
 from warmline.server.turn import Message, RequestError, TooLong
 
+_SAMPLED = 200_000  # characters
 _NO_CUE = {"add_generation_prompt": False, "continue_final_message": False}
 
 
@@ -53,17 +56,25 @@ class Prompter:
     encoder: Encoder
     max_tokens: int
     think_end: str
+    # A window is counted and then planned, and one rendering serves both.
+    _latest: list[tuple[Script, tuple[Script, list[str], str]]] = field(default_factory=list)
 
-    def plain(self, lineage: Lineage, view: View) -> Prompt:
+    def plain(self, lineage: Lineage, view: View, counting: bool = True) -> Prompt:
         """What stock vLLM would make of the request."""
         turn = lineage.turn
         script = Script(turn.head, turn.history, (), lineage.head.tools, _options(lineage), view.born)
         text = self._as_stock(script)
+        self._check_size(text, counting)
         pieces = self.encoder.with_images(turn.tenant, self.encoder.encode(turn.tenant, text), lineage.images)
         return Prompt(pieces, [], partial(spans_of, script, text, self._as_stock))
 
     def stable(
-        self, lineage: Lineage, view: View, parent: Entry | None, history: Sequence[Message] | None = None
+        self,
+        lineage: Lineage,
+        view: View,
+        parent: Entry | None,
+        history: Sequence[Message] | None = None,
+        counting: bool = True,
     ) -> Prompt:
         """`history` is to be rendered in place of the request's. By default it begins with the parent's."""
         turn, changes = lineage.turn, []
@@ -81,12 +92,12 @@ class Prompter:
             changes += [Change(ChangeKind.REASONING_KEPT, key) for key in switch]
 
         given = Script(view.shown.system, tuple(history), view.notes, view.shown.tools, options, view.born)
-        script, defused = self._defused(given)
+        script, defused, text = self._rendered(given)
         changes += [Change(ChangeKind.CONTROL_TOKEN_AS_TEXT, where) for where in defused[-1:]]
-        text = self._text(script)
 
         earlier = unchain(parent.pieces) if parent else []
         pieces, position = self.encoder.reuse(text, earlier)
+        self._check_size(text[position:], counting, sum(len(piece.tokens) for piece in pieces))
         pieces += self.encoder.encode(turn.tenant, text[position:])
         if (
             parent
@@ -98,6 +109,15 @@ class Prompter:
         kept = [piece.generated for piece in pieces if piece.generated]
         changes += [Change(ChangeKind.GENERATED_TOKENS_KEPT, where) for where in kept[-1:]]
         return Prompt(pieces, changes, partial(spans_of, script, text, self._text))
+
+    def forget_latest(self) -> None:
+        self._latest.clear()
+
+    def _rendered(self, given: Script) -> tuple[Script, list[str], str]:
+        if not (self._latest and _is_same(self._latest[0][0], given)):
+            script, defused = self._defused(given)
+            self._latest[:] = [(given, (script, defused, self._text(script)))]
+        return self._latest[0][1]
 
     def _keeping_reasoning(self, lineage: Lineage, options: dict[str, Any]) -> dict[str, bool]:
         """In a tool loop some templates write a thought's tags even if no reasoning comes back."""
@@ -185,11 +205,26 @@ class Prompter:
         through = through.removesuffix(closing[0] if closing else "")
         return self.encoder.next_start(text, len(through)) if text.startswith(through) else None
 
+    def _check_size(self, text: str, counting: bool, before: int = 0) -> None:
+        """Refuses a long text that, by even samples, is over the limit by half. Clients retry those."""
+        if counting or len(text) < max(_SAMPLED, self.max_tokens):
+            return
+        sample = "".join(text[at : at + 256] for at in range(0, len(text), len(text) // 100))
+        if (tokens := len(self.encoder.tokens(sample)) * len(text) // len(sample)) > 1.5 * self.max_tokens:
+            raise TooLong(before + tokens, self.max_tokens)
+
     def _checked(self, text: str) -> str:
         """Refuses, without encoding it, a text that can't fit at any rate of compression seen in practice."""
         if len(text) > 32 * self.max_tokens:
             raise TooLong(len(text) // 4, self.max_tokens)
         return text
+
+
+def _is_same(old: Script, new: Script) -> bool:
+    """By identity, since equal dicts may hold their keys in another order."""
+    parts = [(*one.system, *one.history, *one.tools) for one in (old, new)]
+    is_made_alike = (old.notes, old.now, repr(old.options)) == (new.notes, new.now, repr(new.options))
+    return is_made_alike and len(parts[0]) == len(parts[1]) and all(map(operator.is_, *parts))
 
 
 def _options(lineage: Lineage) -> dict[str, Any]:

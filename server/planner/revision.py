@@ -1,8 +1,8 @@
 """What kind of change leads from one text to another."""
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.planner.blocks import Outline, is_named
 from warmline.server.planner.diff import Diff
 

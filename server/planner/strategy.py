@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
 
 from rapidfuzz.distance import Prefix
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.policy import Mask

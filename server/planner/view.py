@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.planner import notes
 from warmline.server.planner.floating import Floating

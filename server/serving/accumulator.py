@@ -62,7 +62,7 @@ class ReplyAccumulator:
 
     def add(self, event: Event, after_start: Sequence[Event]) -> Iterator[Event]:
         """What to send now for an event of the current run."""
-        if isinstance(event, Delta):
+        if isinstance(event, Delta) and event.calls:
             event = replace(event, calls=tuple(one for one in event.calls if not self._is_ours(one.name)))
         if isinstance(event, End):
             message = event.endings[0].message

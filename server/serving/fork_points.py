@@ -1,10 +1,10 @@
 """Each conversation's latest turn, for forks to start from."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from cachetools import LRUCache
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.context.tools import ServerTools
 from warmline.server.turn import Message, Turn
 

@@ -23,7 +23,7 @@ from warmline.server.reply import Ending, Usage
 from warmline.server.serving.fork_points import ForkPoint
 from warmline.server.serving.routing import Router
 from warmline.server.shapes import json_format
-from warmline.server.threads import on
+from warmline.server.threads import TenantThreads, on
 from warmline.server.turn import Call, Json, Message, RequestError, Turn
 
 logger = logging.getLogger("vllm.warmline")
@@ -56,7 +56,7 @@ class Result:
 class Forks:
     """The runner of forks, a few at a time for each conversation."""
 
-    def __init__(self, router: Router, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, router: Router, thread: TenantThreads | ThreadPoolExecutor) -> None:
         """`thread` is the store's."""
         self._router, self._thread = router, thread
         self._places: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
@@ -94,7 +94,10 @@ class Forks:
         self, point: ForkPoint, tasks: Tasks, text: str, caller: Caller, runs: list[Usage]
     ) -> Any:
         backend, tools = self._router.for_forks(point.turn), point.tools
-        turn, mask = await on(self._thread, _opening, point, tasks, text, backend)
+        thread = (
+            self._thread.of(point.turn.tenant) if isinstance(self._thread, TenantThreads) else self._thread
+        )
+        turn, mask = await on(thread, _opening, point, tasks, text, backend)
         while True:
             left = tasks.max_tokens - sum(usage.output for usage in runs)
             limited = replace(turn, sampling={**turn.sampling, "max_tokens": left})
@@ -104,7 +107,7 @@ class Forks:
             ending = end.endings[0]
             if not ending.message.calls or end.usage.output >= left:
                 return _checked(ending, tasks)
-            results = [await on(self._thread, tools.run, call, turn.history) for call in ending.message.calls]
+            results = [await on(thread, tools.run, call, turn.history) for call in ending.message.calls]
             turn = replace(turn, messages=(*turn.messages, ending.message, *results))
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -29,7 +28,7 @@ from warmline.server.serving.counter import PromptCounter
 from warmline.server.serving.fork_points import ForkPoint, ForkPoints
 from warmline.server.serving.forks import Forks
 from warmline.server.serving.routing import Router
-from warmline.server.threads import on
+from warmline.server.threads import TenantThreads
 from warmline.server.turn import Message, RequestError, Turn
 
 logger = logging.getLogger("vllm.warmline")
@@ -42,7 +41,7 @@ class Service:
 
     def __init__(self, local: LocalBackend, config: Config, store: Store, workspaces: Workspaces) -> None:
         self._local, self._config, self.store, self.workspaces = local, config, store, workspaces
-        self._storing = ThreadPoolExecutor(1)
+        self._storing = TenantThreads()
         self._router = Router(config, local, store)
         self._in_store: dict[str, bool] = {}  # by tenant; the plain requests of the others skip the store
         self.records = Records(config.inspector)
@@ -75,7 +74,9 @@ class Service:
                 # 3. Reduce it to its budget.
                 while question := await self._in(window, window.fit):
                     yield Pending()  # a summary is slow, and a stream needs its heartbeats
-                    await self.blocking(window.summarise, question, await self._ask(question, reply, caller))
+                    await self._in(
+                        window, window.summarise, question, await self._ask(question, reply, caller)
+                    )
                 hands_over = window.budget.hands_over and reply.has_only_summaries
                 handed = [Compacted(window.handed_over)] if hands_over else []
                 if handed and turn.edits.summarising and turn.edits.summarising.pause:
@@ -106,14 +107,14 @@ class Service:
                 if messages := inbox.take():
                     role = backend.interjecting_role(replace(turn, messages=window.messages))
                     self._in_store[turn.tenant] = True
-                    await self.blocking(window.steer, messages, role, not goes_on)
+                    await self.blocking(window.steer, messages, role, not goes_on, tenant=turn.tenant)
                 if not goes_on:
                     break
 
         # 6. Keep what the next turn will need.
         end = reply.end()
         if self._router.has_aliases:
-            await self.blocking(self._router.remember, turn, end.endings[0].message)
+            self._router.remember_soon(turn, end.endings[0].message)
         yield await self._in(window, _closed, window, end)
 
     async def _run(self, backend: Backend, request: GenerationRequest) -> AsyncGenerator[Event, None]:
@@ -153,16 +154,20 @@ class Service:
     async def forget(self, tenant: str, conversation: str) -> bool:
         return await self.conversations.forget(tenant, conversation)
 
-    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
-        """On the thread of the store and the workspaces."""
+    async def blocking(self, function: Callable[..., T], *args: Any, tenant: str = "") -> T:
+        """On the tenant's thread for the store and the workspaces."""
         try:
-            return await on(self._storing, function, *args)
+            return await self._storing.run(tenant, function, *args)
         except StoreError as error:
             raise RequestError(str(error), status=507) from None
 
     async def _in(self, window: Window, function: Callable[..., T], *args: Any) -> T:
         """A plain request never waits behind another's cut."""
-        return function(*args) if window.is_plain else await self.blocking(function, *args)
+        return (
+            function(*args)
+            if window.is_plain
+            else await self.blocking(function, *args, tenant=window.tools.tenant)
+        )
 
     async def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
         """The mask follows the client's whole history, so a cut doesn't move a state machine."""
@@ -172,9 +177,11 @@ class Service:
             volatile=tuple(options.volatile),
         )
         if self._router.has_aliases:
-            turn = await self.blocking(self._router.settled, turn)
+            turn = await self.blocking(self._router.settled, turn, tenant=turn.tenant)
         if name := self._config.workspace if options.workspace is None else options.workspace:
-            turn = await self.blocking(briefed, turn, self.workspaces.get(turn.tenant, name))
+            turn = await self.blocking(
+                briefed, turn, self.workspaces.get(turn.tenant, name), tenant=turn.tenant
+            )
         if self._router.backend(turn) is self._local:
             turn = await self._local.fitted(turn)
         if self._local.sizes is None:
@@ -206,9 +213,11 @@ class Service:
         )
         window = Window(turn, mask, budget, tools, counter.measure, counting)
         if turn.tenant not in self._in_store:
-            self._in_store.setdefault(turn.tenant, await on(self._storing, self.store.may_hold, turn.tenant))
+            self._in_store.setdefault(
+                turn.tenant, await self._storing.run(turn.tenant, self.store.may_hold, turn.tenant)
+            )
         if not window.is_plain or (self._in_store[turn.tenant] and len(turn.history) > 1):
-            await self.blocking(window.recall)
+            await self.blocking(window.recall, tenant=turn.tenant)
         return window
 
     async def _ask(self, question: Question, reply: ReplyAccumulator, caller: Caller) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
-from support.http import kept, steered
+from support.http import PATHS, kept, steered
 from support.models import GRANITE
 from support.relay import relaying
 from support.sdks import Sdks, Step, request
@@ -43,7 +43,7 @@ def client(start, relay, tmp_path_factory):
     config.write_text(
         f'routes.summaries = "b"\nbackends.b = {{ url = "{relay.url}/v1", model = "{GRANITE}" }}'
     )
-    with start("--config", str(config)) as client:
+    with start("--config", str(config), "--speculate", "on") as client:
         relay.target = str(client.base_url)
         yield client
 
@@ -218,6 +218,23 @@ def test_a_summary_is_written_by_the_backend_that_the_config_names(client, relay
     reply = Sdks(client, GRANITE).send("chat", made)
     assert "history_summarised" in reply.kinds and "routed" not in reply.kinds and reply.prompt < 1200
     assert [body["response_format"]["json_schema"]["name"] for body in relay.requests] == ["summary"]
+
+
+def test_a_copy_takes_several_tokens_a_step_and_is_counted_exactly(client):
+    text = "The quick brown fox jumps over the lazy dog near the old stone bridge at dawn, and rests."
+    made = request("chat", f"Repeat this sentence exactly: {text}", [], [], tokens=60, temperature=0)
+    reply = client.post(PATHS["chat"], json=made | {"return_token_ids": True}).json()
+    (choice,) = reply["choices"]
+    assert (
+        text in choice["message"]["content"]
+        and len(choice["token_ids"]) == reply["usage"]["completion_tokens"]
+    )
+    (turn,) = client.get(f"/v1/warmline/conversations/{reply['warmline']['conversation']}").json()["turns"]
+    assert turn["tokens_a_step"] > 2
+    cut = client.post(PATHS["chat"], json=made | {"max_tokens": 9}).json()
+    assert cut["usage"]["completion_tokens"] == 9 and choice["message"]["content"].startswith(
+        cut["choices"][0]["message"]["content"]
+    )
 
 
 def balance_tool(asked):

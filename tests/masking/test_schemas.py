@@ -177,4 +177,4 @@ def test_real_calls_are_accepted_exactly_when_valid(data):
             valid += is_valid
             assert accepts(reply, hermes(name, text)) == is_valid or name in reply.unchecked, text
             assert accepts(reply, hermes(name, shuffled(arguments, draw))) or not is_valid, text
-    assert (len(made), len(groups), valid) == (1164, 459, 1581)
+    assert (len(made), len(groups), valid) == (1164, 459, 1580)

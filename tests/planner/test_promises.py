@@ -175,5 +175,5 @@ def test_never_worse(family, seed, script, proves):
 def test_another_tenant_with_the_same_name_and_history_gets_the_templates_own_prompt(family, seed, script):
     owner = fresh(family, seed, conversation="c")
     list(talk(owner, script))
-    turn = replace(owner.turn, tenant=word())
+    turn = replace(owner.turn, tenant=f"t{next(_tenants)}")
     assert list(owner.server.serve(turn, Message("assistant")).plan.tokens) == owner.server.plain(turn)

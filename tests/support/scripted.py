@@ -30,6 +30,7 @@ class ScriptedEngine(Engine):
             "prompt": job.tokens or (),
             "generated": {0: []},
             "interrupted": False,
+            "drafted": 0,
             "first_token_at": None,
         }
         return SimpleNamespace(has_begun=lambda: True, **made)

@@ -27,7 +27,7 @@ CREATE INDEX IF NOT EXISTS skills ON files (key, path, skill) WHERE skill IS NOT
 CREATE VIRTUAL TABLE IF NOT EXISTS passages USING fts5(
     path, terms, stop UNINDEXED, tokenize = 'porter unicode61 remove_diacritics 2');
 """
-_OPEN_AT_ONCE = 32
+_OPEN_AT_ONCE = 8  # for a tenant
 
 
 @dataclass(frozen=True)
@@ -152,11 +152,11 @@ class Workspace:
 
 
 class Workspaces:
-    """The workspaces of all tenants. For one thread at a time."""
+    """The workspaces of all tenants. Each tenant's are for one thread at a time."""
 
     def __init__(self, folder: Path, settings: WorkspaceSettings) -> None:
         self._folder, self.settings = folder, settings
-        self._open: dict[Path, Database] = {}  # the one that was used longest ago comes first
+        self._open: dict[Path, dict[Path, Database]] = {}  # by tenant's folder, the latest used last
 
     def get(self, tenant: str, name: str) -> Workspace:
         name = checked_name(name)
@@ -167,15 +167,16 @@ class Workspaces:
 
     @contextmanager
     def transaction(self, path: Path) -> Iterator[sqlite3.Connection]:
-        known = self._open.pop(path, None)
-        self._open[path] = known or Database(path, "the workspace", _SCHEMA, FORMAT)
-        if len(self._open) > _OPEN_AT_ONCE:
-            self.close(next(iter(self._open)))
-        with self._open[path].transaction() as db:
+        own = self._open.setdefault(path.parent, {})
+        known = own.pop(path, None)
+        own[path] = known or Database(path, "the workspace", _SCHEMA, FORMAT)
+        if len(own) > _OPEN_AT_ONCE:
+            self.close(next(iter(own)))
+        with own[path].transaction() as db:
             yield db
 
     def close(self, path: Path) -> None:
-        if database := self._open.pop(path, None):
+        if database := self._open.get(path.parent, {}).pop(path, None):
             database.close()
 
     def _home(self, tenant: str) -> Path:

@@ -4,10 +4,10 @@ import posixpath
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from itertools import islice
 from urllib.parse import unquote
 
+from warmline.kernels.lazy import cached_property
 from warmline.server.names import key_of
 
 # Where a path can end in running text: not inside an ASCII word, or before more of a path.

@@ -21,6 +21,7 @@ export const draw = (data) => [
     ["Tokens saved", count(data.cached_tokens), `of ${count(data.prompt_tokens)}`],
     ["Recomputed", count(data.recomputed_tokens), "tokens"],
     ["First token", seconds(data.first_token_s.p50), `median; p95 ${seconds(data.first_token_s.p95)}`],
+    ["Tokens a step", data.tokens_a_step?.toFixed(2) ?? "–", "above 1 with speculation"],
   ),
   columns(card("Pool", pool(data.pool)), card("Waiting", waiting(data))),
   card("Causes of misses", misses(data.misses)),

@@ -17,6 +17,7 @@ export const draw = (turn) => [
     ["New", count(turn.tokens.new), "tokens"],
     ["Recomputed", count(turn.tokens.recomputed), "tokens"],
     ["First token", seconds(turn.first_token_s), `${count(turn.tokens.output)} tokens written`],
+    ["Tokens a step", turn.tokens_a_step?.toFixed(2) ?? "–", "above 1 with speculation"],
   ),
   turn.miss && card("Miss", miss(turn)),
   columns(card("Changes", changes(turn.changes)), card("Mask", maskState(turn.mask))),

@@ -1,4 +1,4 @@
-"""For each release of vLLM, a plain server and one that speculates and masks on the device."""
+"""For each release of vLLM, a server with the defaults, and one that speculates and masks on the device."""
 
 import json
 
@@ -62,9 +62,10 @@ def plain(start, release, small_model):
 @pytest.fixture(scope="package")
 def speculating(start, release, small_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("config")
-    (folder / "ours.toml").write_text("mask.on_device = true")
-    drafts = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    drafts = (drafts if release == INSTALLED else {"method": "suffix"}) | {"num_speculative_tokens": 3}
-    (folder / "vllm.yaml").write_text(f"speculative-config: '{json.dumps(drafts)}'")
+    (folder / "ours.toml").write_text('mask.on_device = true\nspeculate = "on"')
+    drafts = json.dumps({"method": "suffix", "num_speculative_tokens": 3})
+    (folder / "vllm.yaml").write_text(
+        "seed: 0" if release == INSTALLED else f"speculative-config: '{drafts}'"
+    )
     files = [part for name in ("ours.toml", "vllm.yaml") for part in ("--config", str(folder / name))]
     yield from serving(start, release, small_model, 2048, *files)

@@ -87,6 +87,16 @@ def test_a_client_cannot_send_tokens_of_its_own(plain):
         assert plain.post("/invocations", json=request).json()["usage"]["prompt_tokens"] > 50
 
 
+def test_by_default_it_speculates_only_where_that_refuses_no_request(plain):
+    log = plain.log.read_text()
+    assert ('"suffix_decoding_corpus_tokens": 0' in log) == ("version 0.32" not in log)
+    request = body("chat", text(50), tokens=12, min_p=0.1, logit_bias={"500": 100}, return_token_ids=True)
+    reply = plain.post(PATHS["chat"], json=request).raise_for_status().json()
+    assert reply["choices"][0]["token_ids"] == [500] * 12 and reply["usage"]["completion_tokens"] == 12
+    (turn,) = plain.get(f"/v1/warmline/conversations/{reply['warmline']['conversation']}").json()["turns"]
+    assert (turn["tokens_a_step"] > 1.5) == ("version 0.32" not in log)
+
+
 def test_leases_outlast_a_flood_and_other_blocks_do_not(plain):
     agent, marked, unmarked = calling("read", text(1000)), text(1000), text(1000)
     first = step(plain, agent)
@@ -143,7 +153,7 @@ def preempted(client, request, room):
     empty = send(client, "chat", request("") | {"max_tokens": 1}).prompt
     forget_all(client)
     eventually(lambda: gauge(client, "warmline_leases") == 0)
-    # A cache salt each, or they would share the head's blocks. A cold request must leave 3% of the pool.
+    # A cache salt each, or they would share the head's blocks. A cold request must leave 1% of the pool.
     words = " word" * ((client.pool - room) // 2 - empty)
     requests = [request(words) | {"cache_salt": token_hex(4)} for _ in range(2)]
     before = gauge(client, "vllm:num_preemptions_total")

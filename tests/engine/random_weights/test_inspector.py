@@ -134,8 +134,8 @@ def test_a_turn_shows_its_window_as_text_with_changes_a_diff_and_a_download(page
     page.go_back()
     page.get_by_role("link", name="Turn 3").click()
     expect(region(page, "Miss")).to_contain_text("messages[1].content")
-    was, now = (region(page, "Miss").locator(tag).text_content() for tag in ("del", "ins"))
-    assert (was.strip(), now) == ("Never delete a file.", "")
+    expect(region(page, "Miss").locator("del")).to_have_text("Never delete a file.")
+    expect(region(page, "Miss").locator("ins")).to_have_count(0)
 
 
 def test_a_wrong_key_is_asked_for_again_and_another_tenant_sees_nothing(page, traffic):

@@ -1,0 +1,30 @@
+"""A planner and a thread for each tenant, so that none reads another's ledger or waits for its plans."""
+
+import threading
+
+from warmline.server.planner.planner import Planner
+from warmline.server.threads import TenantThreads
+
+
+class Planners(TenantThreads):
+    """The tenants' planners, whose ledgers share one budget of memory. Use each on its tenant's thread."""
+
+    def __init__(self, first: Planner, limit_bytes: int) -> None:
+        super().__init__()
+        self._first, self._limit, self._lock = first, limit_bytes, threading.Lock()
+        self._planners: dict[str, Planner] = {}
+
+    def planner(self, tenant: str) -> Planner:
+        with self._lock:
+            if tenant not in self._planners:
+                self._planners[tenant] = self._first.twin() if self._planners else self._first
+            return self._planners[tenant]
+
+    def balance(self) -> None:
+        """Past the budget, it is the largest ledger that forgets."""
+        with self._lock:
+            used = {tenant: planner.ledger.meter.used for tenant, planner in self._planners.items()}
+        if (excess := sum(used.values()) - self._limit) > 0:
+            largest = max(used, key=used.__getitem__)
+            kept = max(used[largest] - excess, self._limit // len(used))
+            self.of(largest).submit(self.planner(largest).ledger.trim, kept)

@@ -1,0 +1,90 @@
+"""Chooses one of vLLM's own proposers of drafts, for `--speculate`."""
+
+import copy
+import json
+import logging
+import re
+from argparse import Namespace
+from typing import Any, get_args
+
+from vllm.config import speculative
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.triton_utils import HAS_TRITON
+
+from warmline.scheduler import versions
+from warmline.server.config import SpeculateMode
+from warmline.server.turn import Json
+
+# (least requests, most requests, drafts for each). A step stays within about 200 tokens, up to which a GPU
+# waits for memory and not for arithmetic.
+_BY_BATCH = ((1, 16, 7), (17, 48, 3), (49, 96, 1), (97, 1 << 20, 0))
+_HEAD_DRAFTS = 3  # each takes a pass through the heads, and the later ones are mostly wrong
+_HOST_DRAFTS = 12  # the scheduler cuts these, draft by draft
+_MATCH = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
+# With these vLLM refuses to speculate, or can't draft less as the batch fills.
+_SIZES = ("data_parallel_size", "pipeline_parallel_size", "decode_context_parallel_size")
+_FLAGS = ("enable_dbo", "enable_lora", "kv_transfer_config", "logits_processors", "watermark_config")
+
+logger = logging.getLogger("vllm.warmline")
+
+
+def choose_speculation(args: Namespace, mode: SpeculateMode, model: Any) -> None:
+    """Sets vLLM's `--speculative-config`, unless the operator has. `model` is its `ModelConfig`."""
+    if not any(value for name, value in vars(args).items() if re.match("spec(ulative)?_", name)):
+        if mode == "off":
+            return
+        heads = mtp_heads(model)
+        if mode == "auto" and (obstacle := _obstacle(args, model, heads > 0)):
+            logger.info("Not speculating, since %s. --speculate on overrules this.", obstacle)
+            return
+        args.speculative_config = proposer(heads, _drafts_on_host())
+        logger.info("Speculating with %s", json.dumps(args.speculative_config))
+    if args.per_request_spec_decode_metrics == "none":  # the inspector's tokens a step
+        args.per_request_spec_decode_metrics = "summary"
+
+
+def proposer(heads: int, on_host: bool) -> Json:
+    """Each drafts from the request's own tokens alone, so no tenant can time another's text."""
+    if heads:  # vLLM uses a single head again and again
+        return {"method": "mtp"} | _by_batch(_HEAD_DRAFTS if heads == 1 else min(heads, _HEAD_DRAFTS))
+    if on_host:
+        return {"method": "ngram", "num_speculative_tokens": _HOST_DRAFTS} | _MATCH
+    if versions.HAS_SUFFIX_DRAFTS:
+        return {"method": "suffix", "suffix_decoding_corpus_tokens": 0} | _by_batch(_BY_BATCH[0][-1])
+    return {"method": "ngram_gpu"} | _MATCH | _by_batch(_BY_BATCH[0][-1])
+
+
+def mtp_heads(model: Any) -> int:
+    """By vLLM's own table and by the weights, since a quantised copy often leaves the heads out."""
+    config = speculative.SpeculativeConfig.hf_config_override(copy.deepcopy(model.hf_config))
+    if config.model_type not in get_args(speculative.MTPModelTypes) or not getattr(config, "n_predict", 0):
+        return 0
+    heads = re.compile(rf"mtp|nextn|layers\.{model.hf_text_config.num_hidden_layers}\.")
+    weights = get_safetensors_params_metadata(model.model, revision=model.revision)
+    return config.n_predict if any(map(heads.search, weights)) else 0
+
+
+def _by_batch(most: int) -> Json:
+    table = [(least, last, min(drafts, most)) for least, last, drafts in _BY_BATCH]
+    return {"num_speculative_tokens": most, "num_speculative_tokens_per_batch_size": table}
+
+
+def _drafts_on_host() -> bool:
+    """With no Triton, vLLM takes its runner V1 and no async scheduling."""
+    return versions.HAS_RUNNER_V1 and not HAS_TRITON
+
+
+def _obstacle(args: Namespace, model: Any, has_heads: bool) -> str:
+    if not versions.DRAFTS_FOR_ANY_REQUEST:
+        return f"vLLM {versions.RELEASE} would then refuse min_p and logit_bias"
+    if flag := next((one for one in _SIZES if getattr(args, one) > 1), None) or next(
+        (one for one in _FLAGS if getattr(args, one, None)), None
+    ):
+        return f"--{flag.replace('_', '-')} is set"
+    if not (HAS_TRITON or versions.HAS_RUNNER_V1):
+        return "vLLM needs Triton for it"
+    if model.is_encoder_decoder or model.is_diffusion or model.is_attention_free:
+        return "the model is of a kind that is not tested with it"
+    if model.is_hybrid and not has_heads:
+        return "each draft would take a copy of the model's recurrent state"
+    return ""

@@ -1,0 +1,133 @@
+"""One tenant's work and memory are never another's."""
+
+import asyncio
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+from support.agent import template, tool, user
+from support.reducing import Reducing, source
+from support.scripted import ScriptedEngine
+
+from warmline.kernels.lazy import cached_property
+from warmline.server.backends.backend import Caller
+from warmline.server.backends.local import LocalBackend
+from warmline.server.config import Config, ContextSettings, Options
+from warmline.server.context.store import Store, Text
+from warmline.server.context.window import Window
+from warmline.server.context.workspace.files import Workspaces
+from warmline.server.masking.compiler import MaskCompiler
+from warmline.server.masking.formats import FORMATS
+from warmline.server.planner.encoding import Encoder
+from warmline.server.planner.planner import Planner
+from warmline.server.serving.service import Service
+from warmline.server.turn import Message, TooLong, Turn
+
+REPLY, PATIENCE = Message("assistant", ("Done.",)), 60
+
+
+def service_in(folder, **settings):
+    config, engine = Config.model_validate(settings), ScriptedEngine(1 << 17)
+    engine.replies += [REPLY] * 1000
+    planner = Planner(template("granite4"), engine.limits, config.planner, can_mask=True)
+    local = LocalBackend(engine, config, planner, MaskCompiler(FORMATS["hermes"]))
+    return Service(
+        local, config, Store(folder / "store.sqlite", config.store), Workspaces(folder, config.workspaces)
+    )
+
+
+async def ask(service, tenant, *messages, context=None, **fields):
+    turn = Turn(messages or (user("Hi"),), (tool("read"),), tenant=tenant, **fields)
+    return [event async for event in await service.serve(turn, Options(context=context), Caller("r", None))][
+        -1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("owner", "work"), [(Planner, "plan"), (MaskCompiler, "compile"), (Window, "recall")]
+)
+def test_a_tenant_is_served_while_anothers_work_is_stuck(tmp_path, monkeypatch, owner, work):
+    service, real = service_in(tmp_path), getattr(owner, work)
+    is_stuck, may_go_on = threading.Event(), threading.Event()
+
+    def stuck_once(*args, **options):
+        if not is_stuck.is_set():
+            is_stuck.set()
+            assert may_go_on.wait(PATIENCE)
+        return real(*args, **options)
+
+    async def both():
+        heavy = asyncio.create_task(ask(service, "heavy", context=ContextSettings()))
+        await asyncio.to_thread(is_stuck.wait, PATIENCE)
+        await ask(service, "small", context=ContextSettings())
+        assert not heavy.done()
+        may_go_on.set()
+        await heavy
+
+    monkeypatch.setattr(owner, work, stuck_once)
+    asyncio.run(both())
+
+
+def test_two_objects_work_out_a_property_at_once():
+    meeting = threading.Barrier(2, timeout=PATIENCE)
+
+    class Slow:
+        value = cached_property(lambda _: meeting.wait())
+
+    other = threading.Thread(target=lambda: Slow().value)
+    other.start()
+    assert Slow().value in (0, 1)
+
+
+def test_a_tenant_that_fills_the_ledger_forgets_its_own_turns(tmp_path):
+    service = service_in(tmp_path, planner={"ledger_mb": 1})
+
+    async def traffic():
+        first = await ask(service, "small")
+        for number in range(40):
+            await ask(service, "heavy", user(source(number, 3000)))
+        return first, await ask(service, "small", user("Hi"), REPLY, user("More"))
+
+    first, second = asyncio.run(traffic())
+    assert second.report.conversation == first.report.conversation
+    assert service._local._planner_of("heavy").ledger.meter.used <= 1 << 20
+
+
+def test_a_lock_on_the_store_holds_up_no_plain_request_and_loses_no_route(tmp_path):
+    remote = {"big": {"url": "http://127.0.0.1:1/v1", "model": "big"}}
+    service = service_in(tmp_path, backends=remote, routes={"models": {"strong": "big"}})
+    service.store.put("", [Text("so that the file exists")])
+    with closing(sqlite3.connect(tmp_path / "store.sqlite")) as outside:
+        outside.execute("BEGIN EXCLUSIVE")
+        asyncio.run(ask(service, "", conversation="c"))
+        later = asyncio.run(
+            ask(service, "", user("Hi"), REPLY, user("More"), conversation="c", model="strong")
+        )
+        assert "route_kept" in {change.kind for change in later.report.changes}
+        assert service._router._unwritten
+    service._router.remember(Turn((user("Other"),)), REPLY)
+    assert not service._router._unwritten
+
+
+def test_a_history_that_is_far_too_long_is_refused_unread(tmp_path, monkeypatch):
+    agent, read, tokens = Reducing(tmp_path, longest=50_000, enabled=False), [], Encoder.tokens
+    monkeypatch.setattr(Encoder, "tokens", lambda own, text: read.append(len(text)) or tokens(own, text))
+    agent.history = [user(source(0, 200_000))]
+    with pytest.raises(TooLong) as refusal:
+        agent.serve(REPLY)
+    assert sum(read) < 40_000 and refusal.value.tokens == pytest.approx(200_000, rel=0.1)
+    assert asyncio.run(agent.service.count(*agent.request()))[0] == pytest.approx(200_000, rel=0.01)
+
+
+def test_a_warm_turn_is_rendered_once_even_with_reduction_and_notes(tmp_path, monkeypatch):
+    agent, renders = Reducing(tmp_path, window=50_000, recite_every=0), []
+    agent.step("ok")
+    agent.system += "\nBe kind."
+    agent.step("ok")
+    write = type(renderer := agent.planner._renderer).write
+    monkeypatch.setattr(type(renderer), "write", lambda *args: renders.append(args) or write(*args))
+    assert "lines_appended" in agent.step("ok").kinds
+    whole = [args for args in renders if args[1][-1].role == "tool"]
+    last = list(agent.service.records.accounts[""].turns.values())[-1]
+    assert len(whole) == 1 and last.landmarks.items

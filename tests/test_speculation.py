@@ -1,0 +1,69 @@
+"""Which of vLLM's proposers `--speculate` chooses."""
+
+from argparse import Namespace
+from types import SimpleNamespace
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+FLAGS = {"speculative_config": None, "spec_method": None, "per_request_spec_decode_metrics": "none"}
+FLAGS |= dict.fromkeys(["data_parallel_size", "pipeline_parallel_size", "decode_context_parallel_size"], 1)
+
+
+@pytest.fixture
+def choose(monkeypatch, tmp_path):
+    """As on a GPU with the newer release."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import DeepseekV3Config, LlamaConfig
+
+    from warmline.scheduler import versions
+    from warmline.server.engine import speculation
+
+    monkeypatch.setattr(speculation, "HAS_TRITON", True)
+    for name in ("HAS_SUFFIX_DRAFTS", "DRAFTS_FOR_ANY_REQUEST"):
+        monkeypatch.setattr(versions, name, True)
+
+    def choose(mode="auto", heads=0, layers=4, is_hybrid=False, **flags):
+        shape = {"num_hidden_layers": 4, "architectures": ["Any"]}
+        config = DeepseekV3Config(num_nextn_predict_layers=heads, **shape) if heads else LlamaConfig(**shape)
+        save_file(
+            {f"model.layers.{at}.w": torch.zeros(1) for at in range(layers)}, tmp_path / "w.safetensors"
+        )
+        kinds = dict.fromkeys(["is_encoder_decoder", "is_diffusion", "is_attention_free", "revision"])
+        model = SimpleNamespace(
+            hf_config=config, hf_text_config=config, model=str(tmp_path), is_hybrid=is_hybrid, **kinds
+        )
+        speculation.choose_speculation(args := Namespace(**FLAGS | flags), mode, model)
+        return args.speculative_config
+
+    return choose
+
+
+def test_suffix_matching_shares_no_text_and_drafts_less_as_the_batch_fills(choose):
+    chosen = choose()
+    drafts = [drafts for *_, drafts in chosen["num_speculative_tokens_per_batch_size"]]
+    assert (chosen["method"], chosen["suffix_decoding_corpus_tokens"]) == ("suffix", 0)
+    assert drafts == sorted(drafts, reverse=True) and drafts[-1] == 0
+
+
+def test_heads_are_used_if_the_weights_have_them(choose):
+    assert choose(heads=1, layers=5)["method"] == "mtp" and choose(heads=1, layers=4)["method"] == "suffix"
+    assert choose(heads=2, layers=6)["num_speculative_tokens"] == 2
+
+
+@pytest.mark.parametrize("obstacle", [{"data_parallel_size": 2}, {"enable_lora": True}, {"is_hybrid": True}])
+def test_auto_gives_way_where_on_does_not(choose, obstacle):
+    assert choose(**obstacle) is None and choose("on", **obstacle)
+
+
+def test_auto_refuses_no_request_on_the_older_release(choose, monkeypatch):
+    monkeypatch.setattr("warmline.scheduler.versions.DRAFTS_FOR_ANY_REQUEST", False)
+    assert choose() is None
+
+
+@pytest.mark.parametrize("mode", ["auto", "on", "off"])
+def test_the_operators_own_choice_stands(choose, mode):
+    assert choose(mode, speculative_config={"method": "eagle"}) == {"method": "eagle"}
+    assert choose(mode, spec_method="eagle") is None and choose("off") is None
