@@ -161,15 +161,14 @@ class Suffixes:
 
     def _split(self, taken: NDArray[np.bool_]) -> "tuple[Suffixes, Suffixes | None]":
         """Those that have ended or go on with a byte that is `taken`, and the others."""
-        if (key := taken.tobytes()) not in self._splits:
-            if len(self._splits) == _SPLITS:
-                del self._splits[next(reversed(self._splits))]
-            chosen = np.append(taken, True)[self._next_bytes]
-            first, second = (
-                Suffixes(self._vocabulary, self._ids[one], self._positions[one]) for one in (chosen, ~chosen)
-            )
-            self._splits[key] = first, None if chosen.all() else second
-        return self._splits[key]
+        if known := self._splits.get(taken.tobytes()):
+            return known
+        chosen = np.append(taken, True)[self._next_bytes]
+        first, second = (
+            Suffixes(self._vocabulary, self._ids[one], self._positions[one]) for one in (chosen, ~chosen)
+        )
+        split = first, None if chosen.all() else second
+        return self._splits.setdefault(taken.tobytes(), split) if len(self._splits) < _SPLITS else split
 
     def _walk(
         self, lexeme: Lexeme, state: int, least: int, most: int | None, excluded: Mapping[bytes, Ints]

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from concurrent.futures import wait
 from typing import Any
 
@@ -18,6 +19,7 @@ from warmline.scheduler.hints import Hints
 
 logger = logging.getLogger("vllm.warmline")
 
+_SWITCH_S = 0.0005  # for which a thread that builds a grammar may hold up a step at a time
 _BRIEF_S = 0.005  # a known grammar is ready within this, and then needn't sit out a step
 
 
@@ -52,6 +54,7 @@ class Masks:
     def __init__(self, manager: Any, vllm_config: Any, markers: list[str]) -> None:
         """`manager` is vLLM's `StructuredOutputManager`."""
         self._manager = manager
+        sys.setswitchinterval(_SWITCH_S)
         self._vocabulary = Vocabulary.from_tokenizer(
             manager.tokenizer, vllm_config.model_config.get_vocab_size(), markers
         )

@@ -19,6 +19,7 @@ from warmline.server.context.window import Window
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.formats import FORMATS
+from warmline.server.planner.codec import TokenCodec
 from warmline.server.planner.encoding import Encoder
 from warmline.server.planner.planner import Planner
 from warmline.server.serving.service import Service
@@ -78,6 +79,15 @@ def test_two_objects_work_out_a_property_at_once():
     other = threading.Thread(target=lambda: Slow().value)
     other.start()
     assert Slow().value in (0, 1)
+
+
+def test_a_rendering_gives_its_own_tokens_though_another_thread_renders_meanwhile():
+    codec = TokenCodec(lambda text: [9], lambda tokens: "ab", {0: "<s>"}, 0)
+    text = codec.spell([0, 1, 2])
+    other = threading.Thread(target=codec.spell, args=([0, 3],))
+    other.start()
+    other.join()
+    assert codec.encode(text) == [0, 1, 2]
 
 
 def test_a_tenant_that_fills_the_ledger_forgets_its_own_turns(tmp_path):

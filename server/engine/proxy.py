@@ -85,11 +85,9 @@ class EngineProxy(Generation):
             raise PromptMismatch(
                 f"{len(expected)} tokens were planned, and vLLM made {len(given or ())} others"
             )
-        if expected is planned:
-            return prompt
         if (room := self._client.model_config.max_model_len - len(planned)) < params.max_tokens:
             params.max_tokens, params.min_tokens = room, min(params.min_tokens, room)
-        return prompt | {"prompt_token_ids": planned}
+        return prompt if expected is planned else prompt | {"prompt_token_ids": planned}
 
     def _detokenizer(self, params: Any) -> Any:
         """In place of vLLM's own, where that would decode the whole prompt before the first token."""

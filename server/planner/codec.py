@@ -1,6 +1,7 @@
 """Text to tokens and back, for each kind of tokenizer."""
 
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -93,7 +94,7 @@ class TokenCodec(Codec):
         self.controls = {token: Control(text) for token, text in controls.items()}
         self._tokens = {text: token for token, text in controls.items()}
         self._any_control = re.compile(f"({any_of(self._tokens).pattern})")
-        self._spelled: dict[str, list[int]] = {}  # the plain runs of the latest rendering
+        self._latest = threading.local()  # the plain runs of each thread's latest rendering
 
     @classmethod
     def over(cls, codec: Codec) -> "TokenCodec":
@@ -109,13 +110,13 @@ class TokenCodec(Codec):
         for is_control, run in self._runs(tokens):
             texts.append(self.decode(run) if is_control else defused(self._decode(run), self._any_control))
             spelled[texts[-1]] = run
-        self._spelled = spelled
+        self._latest.spelled = spelled
         return "".join(texts)
 
     def encode(self, text: str) -> list[int]:
-        tokens: list[int] = []
+        tokens, spelled = list[int](), getattr(self._latest, "spelled", {})
         for part in filter(None, self._any_control.split(text)):
-            known = [self._tokens[part]] if part in self._tokens else self._spelled.get(part)
+            known = [self._tokens[part]] if part in self._tokens else spelled.get(part)
             tokens += known or self._encode(part.replace(BREAK, ""))
         return tokens
 

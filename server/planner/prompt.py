@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
@@ -47,6 +47,16 @@ class Prompt:
         return sum(len(piece.tokens) for piece in self.pieces[: holders[occurrence] + 1 if holders else None])
 
 
+class _Rendering(NamedTuple):
+    given: Script
+    script: Script  # defused
+    defused: list[str]
+    text: str
+    pieces: Sequence[
+        Piece
+    ]  # kept alive, since only just after rendering is text sure to give the same tokens
+
+
 @dataclass(frozen=True)
 class Prompter:
     """The maker of prompts from views and histories."""
@@ -57,7 +67,7 @@ class Prompter:
     max_tokens: int
     think_end: str
     # A window is counted and then planned, and one rendering serves both.
-    _latest: list[tuple[Script, tuple[Script, list[str], str]]] = field(default_factory=list)
+    _latest: list[_Rendering] = field(default_factory=list)
 
     def plain(self, lineage: Lineage, view: View, counting: bool = True) -> Prompt:
         """What stock vLLM would make of the request."""
@@ -92,13 +102,14 @@ class Prompter:
             changes += [Change(ChangeKind.REASONING_KEPT, key) for key in switch]
 
         given = Script(view.shown.system, tuple(history), view.notes, view.shown.tools, options, view.born)
-        script, defused, text = self._rendered(given)
+        _, script, defused, text, _ = rendering = self._rendered(given)
         changes += [Change(ChangeKind.CONTROL_TOKEN_AS_TEXT, where) for where in defused[-1:]]
 
         earlier = unchain(parent.pieces) if parent else []
         pieces, position = self.encoder.reuse(text, earlier)
         self._check_size(text[position:], counting, sum(len(piece.tokens) for piece in pieces))
         pieces += self.encoder.encode(turn.tenant, text[position:])
+        self._latest[:] = [rendering._replace(pieces=pieces)]
         if (
             parent
             and self.traits.keeps_tokens
@@ -113,11 +124,11 @@ class Prompter:
     def forget_latest(self) -> None:
         self._latest.clear()
 
-    def _rendered(self, given: Script) -> tuple[Script, list[str], str]:
-        if not (self._latest and _is_same(self._latest[0][0], given)):
-            script, defused = self._defused(given)
-            self._latest[:] = [(given, (script, defused, self._text(script)))]
-        return self._latest[0][1]
+    def _rendered(self, given: Script) -> _Rendering:
+        if self._latest and _is_same(self._latest[0].given, given):
+            return self._latest[0]
+        script, defused = self._defused(given)
+        return _Rendering(given, script, defused, self._text(script), ())
 
     def _keeping_reasoning(self, lineage: Lineage, options: dict[str, Any]) -> dict[str, bool]:
         """In a tool loop some templates write a thought's tags even if no reasoning comes back."""
