@@ -100,9 +100,10 @@ class Leases:
                     self._set_alarm(live)
 
     def _most_spare(self) -> Hashable:
-        """The weakest lease of the tenant that has most."""
+        """The weakest lease of the tenant that has most. Its turns go before its breakpoints, even if due."""
         ((tenant, _),) = self._counts.most_common(1)
-        return next(key for leases in self._by_priority for key in leases if leases[key].tenant == tenant)
+        order = sorted(LeasePriority, key=lambda one: one in (LeasePriority.MARKED, LeasePriority.CLAIMED))
+        return next(key for at in order for key, one in self._by_priority[at].items() if one.tenant == tenant)
 
     def release(self, key: Hashable) -> None:
         if lease := self._leases.get(key):

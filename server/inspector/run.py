@@ -18,7 +18,7 @@ class Run:
     continues: bool = False  # a turn that was served before
     has_begun: Callable[[], bool] = lambda: False  # to make tokens
     first_token_at: float | None = None
-    drafted: int = 0  # output tokens that took no step of their own
     defined: tuple[str, ...] = ()  # the tools in its prompt
     snapshot: PromptSnapshot | None = None
     last: LastRun | None = None  # what the next turn will continue
+    drafted: int = 0  # output tokens that took no step of their own
