@@ -171,11 +171,13 @@ def test_a_mask_holds_through_preemption(speculating):
 
 
 def test_a_mask_holds_through_accepted_and_rejected_drafts(speculating):
-    names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft")]
+    """vLLM 0.32 doesn't count a drafted token that the mask refuses, so it is their places that count."""
+    names = [f"vllm:spec_decode_num_{kind}_total" for kind in ("accepted_tokens", "drafts")]
+    places = 7 if "version 0.32" in speculating.log.read_text() else 3
     before = [gauge(speculating, name) for name in names]
     reply = send(speculating, "chat", calling("write", text(10), STRICT))
-    accepted, drafted = (gauge(speculating, name) - old for name, old in zip(names, before, strict=True))
-    assert reply.calls == [("write", {"ones": [1] * 24})] and 0 < accepted < drafted
+    accepted, drafts = (gauge(speculating, name) - old for name, old in zip(names, before, strict=True))
+    assert reply.calls == [("write", {"ones": [1] * 24})] and 0 < accepted < places * drafts
 
 
 @pytest.mark.parametrize(("allowed", "other"), [("read", "write"), ("write", "read")])
