@@ -108,8 +108,9 @@ def test_a_full_queue_is_a_429_for_its_own_tenant_until_a_client_leaves(first):
 
 def test_text_stays_out_of_the_log_and_by_the_setting_out_of_the_inspector(first):
     client = first.client
-    for text in (SECRET + " word" * 100, SECRET + " other" * 100):
-        send(client, "chat", body("chat", text, TOOLS, system=text, prompt_cache_key="private"))
+    for system in (f"{SECRET} goes.\nBe brief.", "Be brief."):
+        made = body("chat", SECRET + " word" * 100, TOOLS, system=system)
+        send(client, "chat", made, headers={"x-session-id": "private"})
     for bad in ({"temperature": SECRET}, {"stop": [SECRET, ""]}, {"messages": [{"content": SECRET}]}):
         assert client.post(PATHS["chat"], json=body("chat", SECRET) | bad).status_code == 400
     client.put(FILE, content=SECRET)
