@@ -27,6 +27,7 @@ from warmline.benchmarks.servers import COMMANDS, running
 from warmline.benchmarks.workloads import Conversation
 
 _STOCK, _SPECULATING, _OURS = "stock", "stock, speculating", "Warmline"
+_CACHE = ("--kv-cache-memory-bytes", "2000000000")  # for each, since they share the machine
 _CHOSEN = "Speculating with "  # in Warmline's log
 
 
@@ -51,7 +52,7 @@ def run(argv: Sequence[str]) -> None:
         }
         args.out.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            urls = _start(stack, flags, args.out)
+            urls = _start(stack, [*_CACHE, *flags], args.out)
             for name, conversations in work.items():
                 samples, accepted = asyncio.run(_measure(urls, conversations, args.output_tokens))
                 saved = {server: [*map(asdict, own)] for server, own in samples.items()}
