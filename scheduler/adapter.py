@@ -1,6 +1,7 @@
 """vLLM's scheduler with our policy in it. Methods with an underscore in vLLM are private there."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,6 +24,7 @@ from warmline.scheduler.settings import Settings
 from warmline.scheduler.waiting import Lane, QueueEntry
 
 _TIMED_PREFILL = 128  # tokens in a step from which its time says how fast prefill is
+_RECOUNT_S = 2.0  # a count goes through every leased block
 
 
 class WarmlineScheduler(Scheduler):
@@ -55,6 +57,7 @@ class WarmlineScheduler(Scheduler):
         self._last_output = self._now = clock()
         self._shielding = False  # warm turns are running or waiting
         self._is_full = False  # requests wait for room, while others decode
+        self._shared = -math.inf, 0  # when the leased blocks that requests hold were counted, and how many
         self._pacing = Pacing(self, self._settings.prefill_chunk)
 
         self.waiting = QueueAdapter(self.admission.queue, self._entries)
@@ -202,6 +205,21 @@ class WarmlineScheduler(Scheduler):
         finished = super().finish_requests(request_ids, *args, **kwargs)
         self._publish()
         return finished
+
+    def get_kv_cache_usage(self) -> float:
+        """As on stock vLLM, the share that requests hold: a lease gives way, so it is not load."""
+        leases, (counted, shared) = self.admission.leases, self._shared
+        if not self.running:
+            self._shared = counted, (shared := 0)
+        elif self._now - counted >= _RECOUNT_S:
+            self._shared = self._now, (shared := leases.shared(self._cache.pins))
+        used = self._cache.size - self._cache.free()
+        return min(used - leases.blocks + shared, used) / self._cache.size
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        if stats := super().make_stats(*args, **kwargs):
+            stats.kv_cache_usage = self.get_kv_cache_usage()
+        return stats
 
     def _publish(self) -> None:
         if self._gauges:

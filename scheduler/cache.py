@@ -21,6 +21,9 @@ class Cache:
     def unpin(self, blocks: Sequence[int]) -> None:
         self._pool.free_blocks(map(self._block, blocks))
 
+    def pins(self, block: int) -> int:
+        return int(self._block(block).ref_cnt)
+
     def prefix(self, request: Any, limit: int) -> CachedPrefix:
         """What is cached of a request's first `limit` tokens. Changes nothing."""
         if not (limit and self._manager.enable_caching):

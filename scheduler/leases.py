@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import count
@@ -75,6 +75,10 @@ class Leases:
     def blocks(self) -> int:
         """Shared blocks count once."""
         return len(self._holders)
+
+    def shared(self, pins: Callable[[int], int]) -> int:
+        """The leased blocks that a request holds too. `pins` counts a block's holders of both kinds."""
+        return sum(pins(block) > holders for block, holders in self._holders.items())
 
     def get(self, key: Hashable) -> Lease | None:
         return self._leases.get(key)

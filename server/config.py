@@ -21,7 +21,6 @@ from warmline.server.turn import Mode, PrefixMode, RequestError
 
 _LOOKUPS = ("read", "view", "open", "fetch", "get", "list", "search", "grep", "glob", "find")
 _KEYWORDS = ("prefix", "speculate", "mode", "on", "notes")  # the keys that take one of a few words
-_TYPED = object()  # the context of a file's validation
 
 
 def _workspace_name(name: str) -> str:
@@ -42,6 +41,12 @@ def compiled(pattern: str) -> Any:
         raise ValueError(f"{pattern[:80]!r} is not in RE2's syntax: {error.args[0].decode()}") from None
 
 
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    """When a file is validated, its path is the context."""
+    return (info.context.parent if info.context else Path()) / path.expanduser()
+
+
+BesideConfig = Annotated[Path, AfterValidator(_beside_config)]
 Pattern = Annotated[
     str, Field(min_length=1, max_length=1024), AfterValidator(lambda text: compiled(text) and text)
 ]
@@ -59,7 +64,7 @@ class Section(BaseModel):
     @classmethod
     def _in_any_case(cls, given: Any, info: ValidationInfo) -> Any:
         """In a file, that is. The names that the user chose are values, or keys of a plain dict."""
-        if info.context is not _TYPED or not isinstance(given, dict):
+        if not isinstance(info.context, Path) or not isinstance(given, dict):
             return given
         folded = {}
         for spelled, value in given.items():
@@ -168,6 +173,7 @@ class StoreSettings(Section):
 
     quota_mb: float = Field(default=1024, gt=0, allow_inf_nan=False)
     expiry_days: float = Field(default=7, gt=0, allow_inf_nan=False)
+    shared: bool = False  # with other replicas
 
 
 class WorkspaceSettings(Section):
@@ -183,6 +189,16 @@ class ServerSettings(Section):
 
     max_requests: int = Field(default=2048, gt=0)
     self_test: bool = True
+    operator_keys_file: BesideConfig | None = None
+    trust_kv_transfer: bool = False
+
+
+class TenantSettings(Section):
+    """A tenant with a name, from `[tenants]`."""
+
+    keys_file: BesideConfig
+    former_key_env: str = ""  # holds the `--api-key` whose data it takes over
+    trust_kv_transfer: bool = False
 
 
 class InspectorSettings(Section):
@@ -231,6 +247,7 @@ class Config(Section):
     workspaces: WorkspaceSettings = WorkspaceSettings()
     backends: dict[str, BackendSettings] = Field(default_factory=dict)
     routes: Routes = Routes()
+    tenants: dict[str, TenantSettings] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -302,7 +319,7 @@ def load_config(path: Path | None) -> Config:
     if path is None:
         return Config()
     try:
-        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")), context=_TYPED)
+        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")), context=path)
     except ValidationError as error:
         raise ValueError(f"{path}: {describe(error)}") from None
     except (OSError, ValueError) as error:

@@ -12,28 +12,42 @@ from warmline.server.reply import Report, Usage
 PLANNER_FAULTS = Counter("warmline_planner_faults", "Turns served plainly because planning failed")
 AHEAD = Counter("warmline_prefilled_ahead_tokens", "Tokens of likely next prompts, prefilled while idle")
 MASKS = Counter("warmline_masked_runs", "Runs of the model under a mask, by where it was enforced", ["where"])
-_PROMPT = Counter("warmline_prompt_tokens", "Prompt tokens, by where they came from", ["source"])
-_MISSED = Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["cause"])
+REQUESTS = Counter("warmline_requests", "Requests for a reply, by how they ended", ["tenant", "outcome"])
+_PROMPT = Counter("warmline_prompt_tokens", "Prompt tokens, by where they came from", ["tenant", "source"])
+_OUTPUT = Counter("warmline_output_tokens", "Tokens that the model wrote", ["tenant"])
+_MISSED = Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["tenant", "cause"])
+_SECONDS = [0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
+_WAITS = Histogram("warmline_first_token_seconds", "What clients waited", ["tenant"], buckets=_SECONDS)
 _SHARES = [tenth / 10 for tenth in range(1, 11)]
-_USAGE = Histogram("warmline_window_usage", "A prompt's share of its window", buckets=_SHARES)
-_STALENESS = Histogram("warmline_window_staleness", "A prompt's share that is not drawn on", buckets=_SHARES)
-_PARTS = Counter("warmline_window_tokens", "Tokens of all windows, by what they hold", ["part"])
-_WARNINGS = Counter("warmline_window_warnings", "Turns whose head was too large", ["kind"])
+_USAGE = Histogram("warmline_window_usage", "A prompt's share of its window", ["tenant"], buckets=_SHARES)
+_STALENESS = Histogram(
+    "warmline_window_staleness", "A prompt's share that is not drawn on", ["tenant"], buckets=_SHARES
+)
+_PARTS = Counter("warmline_window_tokens", "Tokens of all windows, by what they hold", ["tenant", "part"])
+_WARNINGS = Counter("warmline_window_warnings", "Turns whose head was too large", ["tenant", "kind"])
 REDUCTION_FAULTS = Counter("warmline_reduction_faults", "Reductions that were due and failed", ["kind"])
 
+TENANT_NAMES = {"": "default"}  # by id, which says too much of a key to be a label
 
-def count(report: Report, usage: Usage) -> None:
-    _PROMPT.labels("cache").inc(usage.cached)
-    _PROMPT.labels("computed").inc(usage.prompt - usage.cached)
+
+def count(report: Report, usage: Usage, tenant: str = "") -> None:
+    name = TENANT_NAMES.get(tenant, "")
+    _PROMPT.labels(name, "cache").inc(usage.cached)
+    _PROMPT.labels(name, "computed").inc(usage.prompt - usage.cached)
+    _OUTPUT.labels(name).inc(usage.output)
     if report.miss:
-        _MISSED.labels(report.miss.cause).inc(report.miss.tokens)
+        _MISSED.labels(name, report.miss.cause).inc(report.miss.tokens)
     if health := report.context:
-        _USAGE.observe(health.usage)
-        _STALENESS.observe(health.staleness)
+        _USAGE.labels(name).observe(health.usage)
+        _STALENESS.labels(name).observe(health.staleness)
         for part, tokens in vars(health.composition).items():
-            _PARTS.labels(part).inc(tokens)
+            _PARTS.labels(name, part).inc(tokens)
         for kind in health.warnings:
-            _WARNINGS.labels(kind).inc()
+            _WARNINGS.labels(name, kind).inc()
+
+
+def waited(tenant: str, seconds: float) -> None:
+    _WAITS.labels(TENANT_NAMES.get(tenant, "")).observe(seconds)
 
 
 class SchedulerCollector(Collector):

@@ -15,6 +15,7 @@ from warmline.server.config import InspectorSettings
 from warmline.server.inspector import records, views
 from warmline.server.inspector.snapshot import segments, snapshot_of
 from warmline.server.reply import End, Report, Usage
+from warmline.server.turn import Tool
 
 
 def marks(server, served):
@@ -43,6 +44,17 @@ def test_a_note_and_a_masked_tool_are_marked_and_a_plain_turn_has_no_marks(famil
     agent.system, agent.tools = "It is 09:01:00.", agent.tools[:2]
     marked = dict(marks(agent.server, agent.step()))
     assert "09:01:00" in marked["value_appended"] and "tool_kept_and_masked" in marked
+
+
+def test_a_tools_mark_is_on_the_tool_and_not_on_its_name_in_the_users_text():
+    agent = Agent(Server(), task="Write the report.")
+    agent.tools.append(Tool("report", "", {}))
+    agent.step()
+    agent.tools.pop()
+    snapshot = snapshot_of(agent.step().plan, "", None)
+    cut = segments(snapshot.spans, snapshot.landmarks, agent.server.planner.encoder.decode)
+    (at,) = (at for at, segment in enumerate(cut) if segment["change"] and segment["text"] == "report")
+    assert cut[at - 1]["text"].endswith('"name": "')
 
 
 def test_offloaded_results_and_the_servers_tools_are_marked(tmp_path):

@@ -67,3 +67,9 @@ def test_auto_refuses_no_request_on_the_older_release(choose, monkeypatch):
 def test_the_operators_own_choice_stands(choose, mode):
     assert choose(mode, speculative_config={"method": "eagle"}) == {"method": "eagle"}
     assert choose(mode, spec_method="eagle") is None and choose("off") is None
+
+
+def test_a_hybrid_model_on_a_cpu_is_refused_before_its_engine_would_die(choose, monkeypatch):
+    monkeypatch.setattr("warmline.server.engine.speculation.HAS_TRITON", False)
+    with pytest.raises(SystemExit, match="needs Triton"):
+        choose("on", is_hybrid=True)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
+from secrets import token_hex
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -28,6 +29,7 @@ SECONDS = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "24h": 86400, "in_m
 # Claude Code's, new in every request. A gateway may join the instructions to its last field.
 _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:(?: ?\w+=[^\s;]*(?:;|(?=\r?$)))*[^\S\n]*\n?")
 _SURROGATE = re.compile(rb"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})")
+_ROUTE = re.compile(r"[0-9a-fA-F]{8}")
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>\[\]]{1,256}')
 
 M = TypeVar("M", bound=BaseModel)
@@ -164,6 +166,12 @@ def conversation_id(headers: Mapping[str, str], cache_key: str | None = None) ->
     if len(name := next(filter(None, given), "")) > MAX_ID:
         raise RequestError(f"the conversation's id is over {MAX_ID} characters")
     return name
+
+
+def new_id(prefix: str, headers: Mapping[str, str]) -> str:
+    """It begins with the router's hash of its conversation, so a request that names it can be sent there."""
+    route = headers.get("x-warmline-route", "")
+    return f"{prefix}_{route.lower() if _ROUTE.fullmatch(route) else token_hex(4)}{token_hex(8)}"
 
 
 def identity(

@@ -65,6 +65,7 @@ async def steer(conversation: str, request: Request) -> Response:
 
 @router.delete("/{conversation:path}")
 async def forget(conversation: str, request: Request) -> Response:
+    conversation = conversation or request.query_params.get("id", "")
     if not (conversation and await service_of(request).forget(tenant_of(request), conversation)):
         raise RequestError(f"no conversation {conversation[:80]!r} is known", status=404)
     return JSONResponse({"id": conversation, "deleted": True})

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import replace
-from secrets import token_hex
 
 from pydantic_core import from_json
 
@@ -37,7 +36,7 @@ class Messages:
         self._thread = Thread(body, store or ResponseStore(0), tenant) if body.get("thread") else None
         body = self._thread.body if self._thread else body
         request, self._body = read(self.shape, body), body
-        self.id = f"msg_{token_hex(12)}"
+        self.id = common.new_id("msg", headers)
         self.options = request.warmline
         self.turn = to_turn(request, body, headers)
         if self._thread:
@@ -63,11 +62,16 @@ class Messages:
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         async for event in events:
             list(self._write(event))
+        if self._thread:
+            await self._thread.keep(self._message)
         return self._message
 
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         async for event in events:
-            if text := "".join(map(sse, self._write(event))):
+            text = "".join(map(sse, self._write(event)))
+            if self._thread and isinstance(event, End):
+                await self._thread.keep(self._message)
+            if text:
                 yield text
 
     def stream_error(self, refusal: RequestError) -> str:
@@ -160,8 +164,6 @@ class Messages:
         if self._is_managed:
             totals["context_management"] = messages_edits.applied(self.turn.edits, end.tally)
         self._message = self._message | stop | {"content": self._blocks} | totals | report
-        if self._thread:
-            self._thread.keep(self._message)
         yield {"type": "message_delta", "delta": stop, **totals}
         yield {"type": "message_stop", **report}
 

@@ -10,8 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmline.server.api.common import openai_error
 from warmline.server.api.messages import Messages
+from warmline.server.api.models import is_anthropic
+from warmline.server.api.outcomes import followed
 from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import refused
+from warmline.server.tenants import OPERATOR
 from warmline.server.turn import RequestError
 
 MAX_BODY_BYTES = 64 << 20
@@ -20,9 +23,10 @@ MAX_BODY_BYTES = 64 << 20
 _OPEN = re.compile(r"/(health|ping|metrics|load|version|openapi\.json|docs|inspector(/[\w.]*)?)")
 # These keep tenants apart. vLLM's others share one cache or control the engine, so keys close them.
 _SEPARATED = re.compile(
-    r"/(v1/(models|(chat/)?completions|messages(/count_tokens)?|responses(/[^/]+(/input_items)?)?"
+    r"/(v1/(models(/.+)?|(chat/)?completions|messages(/count_tokens)?|responses(/[^/]+(/input_items)?)?"
     r"|warmline/.*)|tokenize|detokenize|tokenizer_info)/?"
 )
+_FIGURES = re.compile(r"/v1/warmline/(overview|failures|conversations(/.*)?|turns/[^/]+)", re.DOTALL)
 _TOO_LARGE = f"the request is larger than {MAX_BODY_BYTES >> 20} MB"
 
 
@@ -39,22 +43,26 @@ class AuthMiddleware:
         request, path = HTTPConnection(scope), scope["path"].removeprefix(scope.get("root_path", ""))
         tenant = tenant_of(request)
         queues = scope.get("method") == "POST" and not path.endswith(("/steer", "/ping"))
-        if refusal := self._refusal(request, path, tenant, queues):
-            error = Messages.error if path.startswith("/v1/messages") else openai_error
-            return await refused(error, refusal)(scope, receive, send)
-        if tenant:  # vLLM reads only this header
-            MutableHeaders(scope=scope)["authorization"] = f"Bearer {request.app.state.tenants[tenant]}"
-        self._inside[tenant] += queues
-        try:
-            await self._app(scope, _bounded(receive), send)
-        finally:
-            self._inside[tenant] -= queues
+        with followed(request, path) as timeline:
+            if refusal := self._refusal(request, path, tenant, queues):
+                timeline.error = refusal
+                error = Messages.error if _speaks_anthropic(request, path) else openai_error
+                return await refused(error, refusal)(scope, receive, send)
+            if tenant and (key := request.app.state.vllm_key):  # vLLM knows no named tenant's
+                MutableHeaders(scope=scope)["authorization"] = f"Bearer {key}"
+            self._inside[tenant] += queues
+            try:
+                await self._app(scope, _bounded(receive), send)
+            finally:
+                self._inside[tenant] -= queues
 
     def _refusal(self, request: HTTPConnection, path: str, tenant: str, queues: bool) -> RequestError | None:
         state = request.app.state
-        if state.tenants and not _OPEN.fullmatch(path):
+        if state.tenants.has_keys and not _OPEN.fullmatch(path):
             if not tenant:
                 return RequestError("the API key is missing or wrong", status=401)
+            if tenant == OPERATOR and not (request.scope.get("method") == "GET" and _FIGURES.fullmatch(path)):
+                return RequestError("an operator's key only reads the inspector's figures", status=403)
             if not _SEPARATED.fullmatch(path):
                 return RequestError(f"a server with API keys has no route {path[:80]!r}", status=404)
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -64,6 +72,10 @@ class AuthMiddleware:
                 f"{limit} requests of yours are running or waiting, which is the limit", status=429
             )
         return None
+
+
+def _speaks_anthropic(request: HTTPConnection, path: str) -> bool:
+    return path.startswith("/v1/messages") or (path.startswith("/v1/models") and is_anthropic(request))
 
 
 def _bounded(receive: Receive) -> Receive:

@@ -47,7 +47,7 @@ class Responses:
         self._previous = store.get(tenant, previous, "previous_response_id") if previous else None
         self._store, self._tenant, self._body = store, tenant, body
         self._toolbox = Toolbox(request.tools)
-        self.id = f"resp_{token_hex(12)}"
+        self.id = common.new_id("resp", headers)
         self.options = request.warmline
         earlier = unchain(self._previous.items) if self._previous else []
         self._items = [*earlier, *request.input]
@@ -71,13 +71,22 @@ class Responses:
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         async for event in events:
             list(self._write(event))
+        await self._keep()
         return self._response
 
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         yield "".join(sse(self._event(step, response=self._response)) for step in ("created", "in_progress"))
         async for event in events:
-            if text := "".join(map(sse, self._write(event))):
+            text = "".join(map(sse, self._write(event)))
+            if isinstance(event, End):
+                await self._keep()
+            if text:
                 yield text
+
+    async def _keep(self) -> None:
+        if self._request.store is not False:
+            kept = self._tenant, self._response, self._request.input, self._previous
+            await self._store.run(self._tenant, self._store.add, *kept)
 
     def stream_error(self, refusal: RequestError) -> str:
         code = "invalid_prompt" if refusal.status < 500 else "server_error"
@@ -202,8 +211,6 @@ class Responses:
                 "total_tokens": usage.prompt + usage.output,
             },
         }
-        if self._request.store is not False:
-            self._store.add(self._tenant, self._response, self._request.input, self._previous)
         yield self._event(status, response=self._response, **report)
 
 

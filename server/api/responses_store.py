@@ -2,12 +2,16 @@
 
 import json
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from warmline.server.planner.memory import Chain, Charge, Meter, extend
 from warmline.server.turn import Json, RequestError
 
 _PARSED = 3  # memory of parsed JSON for each character of its text
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,16 @@ class Stored:
 class ResponseStore:
     """The recent responses of all tenants, within a budget of memory. Any thread may read them."""
 
+    blocks = False  # whether its methods wait for a disk
+
     def __init__(self, limit_bytes: int) -> None:
         self._limit, self._meter = limit_bytes, Meter()
         self._responses: OrderedDict[tuple[str, str], Stored] = OrderedDict()
         self._items: dict[tuple[str, str], Json] = {}
+
+    async def run(self, tenant: str, method: Callable[..., T], *args: Any) -> T:
+        """How the event loop calls the other methods."""
+        return method(*args)
 
     def add(self, tenant: str, response: Json, given: list[Json], previous: Stored | None) -> None:
         items = [*given, *response["output"]]
@@ -40,7 +50,7 @@ class ResponseStore:
             self.delete(*next(iter(self._responses)))
 
     def get(self, tenant: str, response_id: str, param: str = "response_id") -> Stored:
-        if (stored := self._responses.get((tenant, response_id))) is None:
+        if (stored := self._response(tenant, response_id)) is None:
             raise RequestError(
                 f"Response with id {response_id!r} not found. It may have expired.", param, 404
             )
@@ -66,8 +76,14 @@ class ResponseStore:
         """The item that a reference stands for; any other item as it is."""
         if item.get("type") != "item_reference" and item.keys() != {"id"}:
             return item
-        if (found := self._items.get((tenant, str(item.get("id"))))) is None:
+        if (found := self._item(tenant, str(item.get("id")))) is None:
             raise RequestError(
                 f"Item with id {item.get('id')!r} not found. It may have expired.", "input", 404
             )
         return found
+
+    def _response(self, tenant: str, response_id: str) -> Stored | None:
+        return self._responses.get((tenant, response_id))
+
+    def _item(self, tenant: str, item_id: str) -> Json | None:
+        return self._items.get((tenant, item_id))

@@ -12,9 +12,10 @@ from fastapi.responses import JSONResponse
 
 from warmline.server.api.chat import Chat
 from warmline.server.api.chat_in import ChatRequest
-from warmline.server.api.common import Exchange
+from warmline.server.api.common import Exchange, new_id
 from warmline.server.api.live import LiveStream
 from warmline.server.api.messages import Count, Messages
+from warmline.server.api.outcomes import timeline_of
 from warmline.server.api.responses import Compact, InputTokens, Responses
 from warmline.server.api.responses_in import ResponsesRequest
 from warmline.server.api.responses_replay import input_items, replayed
@@ -23,6 +24,7 @@ from warmline.server.api.transport import OwnRoute, answer, as_request_error, re
 from warmline.server.api.truncation import shortened
 from warmline.server.backends.backend import Caller
 from warmline.server.reply import Event
+from warmline.server.timeline import Timeline
 from warmline.server.turn import Json, TooLong, Turn
 
 router = APIRouter(route_class=OwnRoute)
@@ -62,7 +64,7 @@ async def count_tokens(request: Request) -> Response:
 async def get_response(
     response_id: str, request: Request, stream: bool = False, starting_after: int = -1
 ) -> Response:
-    response = request.app.state.responses.get(tenant_of(request), response_id).response
+    response = (await _stored(request, request.app.state.responses.get, response_id)).response
     if stream:
         return Response("".join(replayed(response, starting_after)), media_type="text/event-stream")
     return JSONResponse(response)
@@ -76,7 +78,7 @@ async def get_input_items(
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Response:
-    stored = request.app.state.responses.get(tenant_of(request), response_id)
+    stored = await _stored(request, request.app.state.responses.get, response_id)
     return JSONResponse(input_items(stored, after, limit, order))
 
 
@@ -87,8 +89,13 @@ async def input_tokens(request: Request) -> Response:
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, request: Request) -> Response:
-    request.app.state.responses.delete(tenant_of(request), response_id)
+    await _stored(request, request.app.state.responses.delete, response_id)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+
+
+async def _stored(request: Request, method: Callable[[str, str], E], response_id: str) -> E:
+    tenant = tenant_of(request)
+    return await request.app.state.responses.run(tenant, method, tenant, response_id)
 
 
 def _stateful(kind: Callable[..., E], request: Request) -> Callable[[Json], E]:
@@ -97,8 +104,14 @@ def _stateful(kind: Callable[..., E], request: Request) -> Callable[[Json], E]:
 
 
 async def _generate(request: Request, read: Callable[[Json], Exchange]) -> Response:
-    exchange = await read_as(request, read)
-    return await request.app.state.while_connected(request, partial(_reply, exchange, request))
+    timeline = timeline_of(request)
+    try:
+        with timeline.step("read"):
+            exchange = await read_as(request, read)
+        return await request.app.state.while_connected(request, partial(_reply, exchange, request))
+    except Exception as problem:
+        timeline.error = as_request_error(problem)
+        raise timeline.error from None
 
 
 async def _reply(exchange: Exchange, request: Request) -> Response:
@@ -109,7 +122,7 @@ async def _reply(exchange: Exchange, request: Request) -> Response:
     if not turn.stream:
         async with aclosing(events):
             return JSONResponse(await exchange.whole(events))
-    return LiveStream(_stream(exchange, events), exchange.heartbeat)
+    return LiveStream(_stream(exchange, events, timeline_of(request)), exchange.heartbeat)
 
 
 async def _count(request: Request, read: Callable[[Json], Count | InputTokens]) -> Response:
@@ -119,7 +132,7 @@ async def _count(request: Request, read: Callable[[Json], Count | InputTokens]) 
 
 
 def _turn(exchange: Exchange, request: Request) -> Turn:
-    turn = replace(exchange.turn, tenant=tenant_of(request))
+    turn = replace(exchange.turn, tenant=tenant_of(request), new_id=new_id("conv", request.headers))
     return (
         replace(turn, tools=()) if request.app.state.excludes_tools and turn.choice.mode == "none" else turn
     )
@@ -127,19 +140,23 @@ def _turn(exchange: Exchange, request: Request) -> Turn:
 
 async def _served(exchange: Exchange, turn: Turn, request: Request) -> AsyncGenerator[Event, None]:
     shorter = shortened(turn) if isinstance(exchange, Responses) and exchange.truncates else iter(())
+    caller = Caller(exchange.id, request, timeline_of(request))
     while True:
         try:
-            return await service_of(request).serve(turn, exchange.options, Caller(exchange.id, request))
+            return await service_of(request).serve(turn, exchange.options, caller)
         except TooLong:
             if (following := next(shorter, None)) is None:
                 raise
             turn = following
 
 
-async def _stream(exchange: Exchange, events: AsyncGenerator[Event, None]) -> AsyncGenerator[str, None]:
+async def _stream(
+    exchange: Exchange, events: AsyncGenerator[Event, None], timeline: Timeline
+) -> AsyncGenerator[str, None]:
     try:
         async with aclosing(events):
             async for text in exchange.stream(events):
                 yield text
     except Exception as problem:
-        yield exchange.stream_error(as_request_error(problem))
+        timeline.error = as_request_error(problem)
+        yield exchange.stream_error(timeline.error)

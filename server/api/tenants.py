@@ -1,19 +1,19 @@
-"""Each API key is a tenant."""
-
-import hashlib
+"""Whose a request is."""
 
 from starlette.requests import HTTPConnection
 
+from warmline.server.tenants import tenant_for
 
-def tenant_for(key: str) -> str:
-    """It goes into the tenant's cache salt, so it can't be derived without the key."""
-    return hashlib.sha256(f"warmline tenant {key}".encode()).hexdigest()
+__all__ = ["tenant_for", "tenant_of"]
+
+_OWNER = "warmline.owner"
 
 
 def tenant_of(request: HTTPConnection) -> str:
-    """Empty if the server has no keys. Anthropic's clients send theirs as `x-api-key`."""
-    if not request.app.state.tenants:
-        return ""
-    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    keys = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    return next((tenant for tenant in map(tenant_for, keys) if tenant in request.app.state.tenants), "")
+    """Empty if the server has no keys. It is settled once, so it stands if the key is withdrawn meanwhile."""
+    if _OWNER not in request.scope:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        # Anthropic's clients send theirs as `x-api-key`.
+        keys = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        request.scope[_OWNER] = next(filter(None, map(request.app.state.tenants.owner, keys)), "")
+    return str(request.scope[_OWNER])

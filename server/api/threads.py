@@ -41,11 +41,11 @@ class Thread:
         if isinstance(self._given, list):
             self.body["messages"] = [*unchain(self._previous.items), *self._given]
 
-    def keep(self, message: Json) -> None:
+    async def keep(self, message: Json) -> None:
         held = {key: self.body.get(key) for key in _HELD}
         record = held | {"id": _key(message["id"]), "output": [], "warmline": message.get("warmline", {})}
         items = [*map(_unmarked, self._given or ()), {"role": "assistant", "content": message["content"]}]
-        self._store.add(self._tenant, record, items, self._previous)
+        await self._store.run(self._tenant, self._store.add, self._tenant, record, items, self._previous)
 
 
 def _key(message_id: str) -> str:

@@ -15,6 +15,8 @@ from starlette.requests import ClientDisconnect
 
 from warmline.server.api.common import openai_error, parsed
 from warmline.server.api.tenants import tenant_of
+from warmline.server.database import StoreError
+from warmline.server.inspector.failures import CLIENT_LEFT
 from warmline.server.serving.service import Service
 from warmline.server.threads import TenantThreads
 from warmline.server.turn import Json, RequestError
@@ -63,7 +65,7 @@ async def read_as(request: Request, read: Callable[[Json], T]) -> T:
     # A web page can send other types to a local server without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise RequestError("the Content-Type must be application/json")
-    if len(data := await request.body()) < _LARGE_BYTES:
+    if len(data := await request.body()) < _LARGE_BYTES and not request.app.state.responses.blocks:
         return read(_object(data))
     return await _READING.run(tenant_of(request), lambda: read(_object(data)))
 
@@ -99,12 +101,14 @@ def as_request_error(problem: Exception) -> RequestError:
     match problem:
         case RequestError():
             return problem
+        case StoreError():
+            return RequestError(str(problem), status=507)
         case HTTPException():
             return RequestError(problem.detail, status=problem.status_code)
         case RequestValidationError():
             return RequestError("; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in problem.errors()))
         case ClientDisconnect():
-            return RequestError("the client left before it had sent the request")
+            return RequestError("the client left before it had sent the request", status=CLIENT_LEFT)
     logger.error("A request failed", exc_info=problem)
     return RequestError("the server failed to serve the request; its log has the cause", status=500)
 

@@ -10,6 +10,7 @@ from warmline.server.inspector.run import Run
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.plan import Plan
 from warmline.server.reply import End, Event
+from warmline.server.timeline import Timeline
 from warmline.server.turn import Role, Turn
 
 
@@ -19,6 +20,7 @@ class Caller:
 
     reply_id: str
     request: Any  # over HTTP; vLLM reads its headers
+    timeline: Timeline = field(default_factory=Timeline)
 
 
 @dataclass(frozen=True)

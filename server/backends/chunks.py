@@ -26,6 +26,7 @@ class _Choice:
     parsed: dict[int, Json] = field(default_factory=dict)  # calls from vLLM's parser, so far
     streams: dict[int, ArgumentStream] = field(default_factory=dict)  # of those
     ending: Ending | None = None
+    broken: list[str] = field(default_factory=list)  # tools that were called with no object
 
     def add(self, choice: Json, delta: Json) -> tuple[str, str, list[CallPiece]]:
         """The reasoning, the text and the arguments that can be sent now."""
@@ -89,8 +90,9 @@ class _Choice:
                 arguments = from_json(arguments) if isinstance(arguments, str) else arguments  # encoded twice
             except ValueError:
                 arguments = None
-            # With an empty object the client's own check tells the model what is missing.
-            arguments = arguments if isinstance(arguments, dict) else {}
+            if not isinstance(arguments, dict):
+                self.broken.append(call["name"])
+                arguments = {}  # the client's own check then tells the model what is missing
             calls.append(Call(call["id"], call["name"], arguments))
         return calls
 
@@ -110,6 +112,15 @@ class ChunkReader:
             lambda: _Choice(reader() if reader else None, thoughts() if thoughts else None, shows_reasoning)
         )
         self._silent = silent
+
+    @property
+    def begun(self) -> int:
+        """How many choices there are so far."""
+        return len(self._choices)
+
+    @property
+    def broken(self) -> list[str]:
+        return [name for choice in self._choices.values() for name in choice.broken]
 
     def add(self, chunk: Json, usage: Usage) -> Iterator[Event]:
         """Takes a chunk of a stream, or a whole reply."""

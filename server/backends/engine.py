@@ -47,6 +47,7 @@ class Job:
     in_thought: bool | None = None  # whether the reply begins inside one; None if that is up to the model
     images: Sequence[tuple[int, str, Image]] = ()  # among `tokens`: each one's offset and URL
     stops: StopStrings | None = None  # in place of vLLM's own
+    trace: Mapping[str, str] | None = None  # headers that name the parent of the engine's span
 
 
 class Generation(Protocol):
@@ -57,6 +58,8 @@ class Generation(Protocol):
     interrupted: bool = False
     drafted: int = 0  # tokens that were drafts, and took no step of their own
     first_token_at: float | None = None  # on the monotonic clock
+    queue_s: float = 0  # until the scheduler took it up
+    prefill_s: float = 0
 
     def has_begun(self) -> bool: ...
 

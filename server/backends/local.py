@@ -87,7 +87,8 @@ class LocalBackend:
 
     async def start(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
         request = replace(request, turn=await self.fitted(request.turn))
-        plan, changes = await self._plan(request.turn, request.mask)
+        with request.caller.timeline.step("plan"):
+            plan, changes = await self._plan(request.turn, request.mask)
         plan = plan.in_place_of(request.uncut) if plan and request.uncut else plan
         try:
             return await begun(self._run(request, plan, changes))
@@ -104,7 +105,8 @@ class LocalBackend:
             dict.fromkeys([*(plan.view.known if plan else ()), *(one.name for one in turn.tools)])
         )
         sees_tools = bool(run.defined) and (self._shows_tools or self._compiler is not None)
-        output = await self._outputs.of(turn, mask, await self._cue(turn, plan), sees_tools)
+        with request.caller.timeline.step("mask"):
+            output = await self._outputs.of(turn, mask, await self._cue(turn, plan), sees_tools)
         job = self._job(request, plan, output)
         if request.inbox:
             request.inbox.answer_to(job.hints.conversation)
@@ -128,12 +130,13 @@ class LocalBackend:
                         event = replace(event, diagnosis=diagnosis)
                     elif isinstance(event, End):
                         # Recorded before the client hears of the end, since its next turn may follow at once.
-                        event = await self._planning.run(
-                            turn.tenant, self._record, request, plan, job, proxy, event, health
-                        )
+                        with request.caller.timeline.step("record"):
+                            event = await self._planning.run(
+                                turn.tenant, self._record, request, plan, job, proxy, event, health
+                            )
                         assert event.report
                         report = replace(event.report, changes=(*changes, *output.violations(event)))
-                        metrics.count(report, event.usage)
+                        metrics.count(report, event.usage, turn.tenant)
                         self._look_ahead(plan, job, event)
                         event = replace(event, report=report)
                     yield event
@@ -153,6 +156,7 @@ class LocalBackend:
             in_thought=output.in_thought,
             images=plan.images if plan else (),
             stops=output.stops,
+            trace=request.caller.timeline.headers(),
         )
 
     async def _cue(self, turn: Turn, plan: Plan | None) -> str:
@@ -286,7 +290,7 @@ class LocalBackend:
         run, is_shown = request.run, self._config.inspector.prompts
         planner = self._planner and self._planner_of(job.turn.tenant)
         run.first_token_at, report = made.first_token_at, Report(job.hints.conversation, None, ())
-        run.drafted = made.drafted
+        run.drafted, run.queue_s, run.prefill_s = made.drafted, made.queue_s, made.prefill_s
         if is_shown and planner and not plan:
             run.snapshot = PromptSnapshot([TokenSpan(array("I", made.prompt))], [])
         if job.thoughts and planner:

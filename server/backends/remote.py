@@ -1,11 +1,13 @@
 """Another OpenAI-compatible server as a backend."""
 
+import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import httpx
 from pydantic_core import from_json
@@ -27,6 +29,28 @@ _STANDARD = "temperature top_p max_tokens max_completion_tokens stop seed n logi
 _STANDARD += "presence_penalty frequency_penalty top_logprobs response_format reasoning_effort".split()
 _VLLMS = "top_k min_p repetition_penalty ignore_eos min_tokens priority structured_outputs".split()
 _CLIENTS_FAULTS = (400, 413, 422, 429)  # any other status is the operator's to mend
+_FAILED = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource")  # as reasons to finish
+_REFUSAL_S = 2.0
+
+T = TypeVar("T")
+
+
+class _Silence:
+    """The time spent waiting for a backend since it last wrote something. A keep-alive is nothing."""
+
+    def __init__(self, limit_s: float) -> None:
+        self._limit_s, self._seconds = limit_s, 0.0
+
+    async def within(self, waiting: Awaitable[T]) -> T:
+        """Raises TimeoutError at the limit."""
+        began = time.monotonic()
+        async with asyncio.timeout(self._limit_s - self._seconds):
+            result = await waiting
+        self._seconds += time.monotonic() - began
+        return result
+
+    def end(self) -> None:
+        self._seconds = 0
 
 
 class RemoteBackend:
@@ -41,7 +65,7 @@ class RemoteBackend:
         self._client = httpx.AsyncClient(
             base_url=settings.url,
             headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(settings.timeout_s, connect=10),
+            timeout=httpx.Timeout(None, connect=10),
             limits=httpx.Limits(max_connections=None),
         )
 
@@ -61,23 +85,35 @@ class RemoteBackend:
         session = {"x-session-id": digest(turn.tenant, conversation).hex()}  # for a router's cache affinity
         report = Report(conversation, None, (*turn.changes, Change(ChangeKind.ROUTED, self._name)))
         reader, names = ChunkReader(None, silent=turn.prewarm), {tool.name for tool in request.mask.tools}
+        headers = session | request.caller.timeline.headers()
+        sent = self._client.build_request("POST", "chat/completions", json=body, headers=headers)
         with self._faults():
-            async with self._client.stream(
-                "POST", "chat/completions", json=body, headers=session
-            ) as response:
+            silence = _Silence(self._settings.timeout_s)
+            sending = asyncio.ensure_future(silence.within(self._client.send(sent, stream=True)))
+            try:
+                # A refusal comes soon, and sets the status. A stream that waits longer needs heartbeats.
+                is_prompt = (await asyncio.wait([sending], timeout=_REFUSAL_S))[0]
+                if not is_prompt:
+                    yield Pending()
+                response = await sending
                 if not response.is_success:
-                    raise self._refusal(response.status_code, await response.aread())
-                yield Pending()
-                async for chunk in self._chunks(response, turn.stream):
+                    raise self._refusal(response.status_code, await silence.within(response.aread()))
+                if is_prompt:
+                    yield Pending()
+                async for chunk in self._chunks(response, turn.stream, silence):
                     if turn.stream and not run.has_begun():
                         run.first_token_at = time.monotonic()
+                    self._check_reasons(chunk)
                     for event in reader.add(chunk, _usage(chunk["usage"])):
                         if isinstance(event, Delta):
                             self._check_names([piece.name for piece in event.calls], names)
                         elif isinstance(event, End):
-                            self._check(event, names, request.mask)
+                            self._check(event, names, request.mask, body.get("n") or 1, reader)
                             event = replace(event, report=report)
                         yield event
+            finally:
+                if not sending.cancel() and not sending.cancelled() and not sending.exception():
+                    await sending.result().aclose()
 
     def _body(self, turn: Turn, mask: Mask) -> Json:
         """A backend can't be given a mask, so it is given only the tools that are allowed."""
@@ -104,28 +140,42 @@ class RemoteBackend:
         body |= {"stream": True, "stream_options": {"include_usage": True}} if turn.stream else {}
         return body | {"model": self._settings.model, "messages": messages}
 
-    async def _chunks(self, response: httpx.Response, streamed: bool) -> AsyncIterator[Json]:
+    async def _chunks(
+        self, response: httpx.Response, streamed: bool, silence: _Silence
+    ) -> AsyncIterator[Json]:
         """In vLLM's form, where the usage comes once, last, and alone."""
         if not streamed:
-            yield _tidied(from_json(await response.aread()), "message") | {"object": "chat.completion"}
+            whole = from_json(await silence.within(response.aread()))
+            yield _tidied(whole, "message") | {"object": "chat.completion"}
             return
         last: Json = {}
-        usage = None
-        async for line in _lines(response):
+        usage, lines = None, _lines(response)
+        while (line := await silence.within(anext(lines, None))) is not None:
             if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                 last = from_json(data) | {"object": "chat.completion.chunk"}
                 if last.get("error"):
                     raise self._refusal(500, data)
                 usage = last.get("usage") or usage
                 if last.get("choices"):
-                    yield _tidied(last, "delta") | {"usage": None}
+                    chunk: Json = _tidied(last, "delta") | {"usage": None}
+                    if any(any(without(one["delta"], "role").values()) for one in chunk["choices"]):
+                        silence.end()
+                    yield chunk
         yield _tidied(last | {"choices": [], "usage": usage}, "delta")
 
-    def _check(self, end: End, allowed: set[str], mask: Mask) -> None:
+    def _check_reasons(self, chunk: Json) -> None:
+        for reason in (choice.get("finish_reason") for choice in chunk["choices"]):
+            if reason in _FAILED:
+                raise RequestError(f"the backend {self._name!r} ended its reply with {reason!r}", status=502)
+
+    def _check(self, end: End, allowed: set[str], mask: Mask, choices: int, reader: ChunkReader) -> None:
         calls = [call.name for ending in end.endings for call in ending.message.calls]
-        if not end.endings:
+        if len(end.endings) < max(choices, reader.begun):
             raise RequestError(f"the backend {self._name!r} broke off its reply", status=502)
         self._check_names(calls, allowed)
+        if reader.broken:
+            problem = f"called {reader.broken[0]!r} with arguments that are no JSON object"
+            raise RequestError(f"the backend {self._name!r} {problem}", status=502)
         if mask.mode == "required" and not calls and end.endings[0].reason != "length":
             raise RequestError(f"the backend {self._name!r} made no call, and one is required", status=502)
 
@@ -146,6 +196,9 @@ class RemoteBackend:
     def _faults(self) -> Iterator[None]:
         try:
             yield
+        except TimeoutError:
+            problem = f"wrote nothing for {self._settings.timeout_s:g} s, which is its timeout_s"
+            raise RequestError(f"the backend {self._name!r} {problem}", status=504) from None
         except httpx.HTTPError as error:
             logger.warning("The backend %r failed: %r", self._name, error)
             raise RequestError(

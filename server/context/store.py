@@ -58,8 +58,7 @@ class Text:
 
     @cached_property
     def reference(self) -> str:
-        content = json.dumps(self.source).encode() + self.body.encode()
-        return f"stored:{hashlib.blake2b(content, digest_size=8).hexdigest()}"
+        return _reference(self.source, self.body.encode())
 
 
 @dataclass(frozen=True)
@@ -76,15 +75,12 @@ class Store:
 
     def __init__(self, path: Path, settings: StoreSettings, clock: Callable[[], float] = time.time) -> None:
         self._settings, self._clock = settings, clock
-        self._database = Database(path, "the store", _SCHEMA, FORMAT)
+        self._database = Database(path, "the store", _SCHEMA, FORMAT, wal=not settings.shared)
         self._transaction, self.close = self._database.transaction, self._database.close
 
     def check(self) -> None:
         """Raises StoreError if a file is there that this version can't use."""
-        if self._database.path.exists():
-            with self._transaction():
-                pass
-            self.close()
+        self._database.check()
 
     def may_hold(self, tenant: str) -> bool:
         """False only if the tenant is known to have no text."""
@@ -109,11 +105,14 @@ class Store:
             self._renew(db, tenant, references)
 
     def get(self, tenant: str, reference: str) -> str | None:
-        query = "SELECT body FROM texts JOIN bodies USING (id) "
+        """Raises StoreError if the text is not what was stored."""
+        query = "SELECT CAST(source AS BLOB), CAST(body AS BLOB) FROM texts JOIN bodies USING (id) "
         query += "WHERE tenant = ? AND reference = ? AND expires >= ?"
         with self._transaction() as db:
             row = db.execute(query, [tenant, reference, self._clock()]).fetchone()
-        return row[0].decode() if row else None
+        if row and _reference(row[0].decode(errors="replace"), row[1]) != reference:
+            raise StoreError(f"{reference} is damaged on the disk: its bytes don't match its hash")
+        return row[1].decode() if row else None
 
     def last_labelled(self, tenant: str, labels: Sequence[bytes]) -> tuple[int, str]:
         """The place of the last label that a text has, from 1, and its reference; else 0 and none."""
@@ -142,7 +141,9 @@ class Store:
     def _insert(self, db: sqlite3.Connection, tenant: str, text: Text) -> None:
         body, key = text.body.encode(), [tenant, text.reference]
         if row := db.execute("SELECT id FROM texts WHERE tenant = ? AND reference = ?", key).fetchone():
-            number = row[0]
+            number = row[0]  # the same text again mends one that was damaged
+            db.execute("UPDATE texts SET source = ?1 WHERE id = ?2 AND source != ?1", [text.source, number])
+            db.execute("UPDATE bodies SET body = ?1 WHERE id = ?2 AND body != ?1", [body, number])
         else:
             values = [*key, text.source, len(body)]
             number = db.execute("INSERT INTO texts VALUES (NULL, ?, ?, ?, ?, 0)", values).lastrowid
@@ -163,6 +164,10 @@ class Store:
         ).fetchall()
         if due:
             db.executemany("UPDATE texts SET expires = ? WHERE id = ?", due)
+
+
+def _reference(source: str, body: bytes) -> str:
+    return f"stored:{hashlib.blake2b(json.dumps(source).encode() + body, digest_size=8).hexdigest()}"
 
 
 def _used(db: sqlite3.Connection, tenant: str) -> float:

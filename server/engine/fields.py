@@ -12,7 +12,7 @@ MAX_CHOICES = 128
 _TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 
 
-def confined(body: Json, tenant: str) -> Json:
+def confined(body: Json, tenant: str, is_trusted: bool = False) -> Json:
     """A client's `cache_salt` can divide its tenant's cache, and never leave it."""
     body = dict(body)
     if not isinstance(salt := body.get("cache_salt"), str | None):
@@ -23,7 +23,9 @@ def confined(body: Json, tenant: str) -> Json:
         body["vllm_xargs"] = without(extra, *_TRANSFERS)
     if isinstance(transfer := body.get("kv_transfer_params"), dict):  # a planned prompt travels there
         body["kv_transfer_params"] = without(transfer, "prompt_token_ids", "prompt_features")
-    return without(body, *_TRANSFERS) | {"cache_salt": _own(tenant, salt or "")} if tenant else body
+    if not tenant:
+        return body
+    return (body if is_trusted else without(body, *_TRANSFERS)) | {"cache_salt": _own(tenant, salt or "")}
 
 
 def confined_part(part: Json, tenant: str) -> Json:

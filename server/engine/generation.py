@@ -1,9 +1,10 @@
 """Runs a job through vLLM's own Chat handler, whichever protocol it came in."""
 
 import copy
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -45,6 +46,7 @@ class VllmEngine(engine.Engine):
         self._handler, self._ranks, self.limits = handler, ranks, limits
         self.ranks: Sequence[int | None] = range(ranks.count) if ranks else [None]
         self.images: Images | None = None
+        self.trusted: Collection[str] = ()  # tenants whose requests may name blocks to transfer
         tokenizer, processor = handler.renderer.tokenizer, handler.renderer.mm_processor
         self.media_limits = dict(processor.info.allowed_mm_limits) if processor else {}
         # We say "none" wherever the calls are ours to read, so our routes do what this flag asks for.
@@ -71,7 +73,9 @@ class VllmEngine(engine.Engine):
         with as_request_errors():
             if self.images and job.tokens and job.images:
                 proxy.with_images = await self.images.prompt(job.tokens, job.images)
+                proxy.with_pixels = partial(self.images.prompt, job.tokens, job.images, whole=True)
             proxy.in_thought, proxy.stops, handler = job.in_thought, job.stops, self._handler_for(job, proxy)
+            proxy.trace = job.trace
             request = self._request(await self._within_window(job))
             if job.tokens and handler.parser_cls is None and not request.use_beam_search:
                 proxy.handed = request.kv_transfer_params["prompt_token_ids"] = job.tokens[-_HANDED:]
@@ -114,7 +118,8 @@ class VllmEngine(engine.Engine):
     def _request(self, job: Job) -> Any:
         turn = job.turn
         given = {key: value for key, value in turn.sampling.items() if value is not None}
-        body: Json = confined(given, turn.tenant) | {"model": turn.model or None, "stream": turn.stream}
+        body = confined(given, turn.tenant, turn.tenant in self.trusted)
+        body |= {"model": turn.model or None, "stream": turn.stream}
         body["chat_template_kwargs"] = None if self._is_mistral else dict(turn.template_options)
         if turn.stream:
             body["stream_options"] = dict(body.get("stream_options", {})) | {"include_usage": True}

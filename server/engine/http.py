@@ -14,9 +14,8 @@ from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import OwnRoute, read_json
 from warmline.server.engine.fields import confined
 from warmline.server.engine.generation import as_request_errors
+from warmline.server.inspector.failures import CLIENT_LEFT
 from warmline.server.turn import Json
-
-_CLIENT_LEFT = 499
 
 router = APIRouter(route_class=OwnRoute)
 
@@ -24,7 +23,7 @@ router = APIRouter(route_class=OwnRoute)
 async def while_connected(request: Request, work: Callable[[], Awaitable[Response]]) -> Response:
     """Cancels the work if the client leaves, and counts it on `/load`. The body must have been read."""
     handle = with_cancellation(load_aware_call(lambda *_: work()))
-    return await handle(None, request) or Response(status_code=_CLIENT_LEFT)
+    return await handle(None, request) or Response(status_code=CLIENT_LEFT)
 
 
 def with_heartbeat(stream: AsyncIterator[str]) -> Any:
@@ -40,5 +39,7 @@ async def completions(request: Request) -> Response:
 async def complete(body: Json, tenant: str, request: Request) -> Response:
     """vLLM's own `/v1/completions`, in the tenant's cache."""
     with as_request_errors():
-        asked = CompletionRequest.model_validate(confined(body, tenant))
-        return await create_completion(asked, request) or Response(status_code=_CLIENT_LEFT)
+        asked = CompletionRequest.model_validate(
+            confined(body, tenant, tenant in request.app.state.tenants.trusted)
+        )
+        return await create_completion(asked, request) or Response(status_code=CLIENT_LEFT)

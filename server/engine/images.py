@@ -1,7 +1,8 @@
 """Images in planned prompts. vLLM fetches them, hashes their bytes and turns each into tokens."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from typing import Any
 
 from cachetools import LRUCache
@@ -37,8 +38,13 @@ class Images:
             self._known[key] = image
         return image
 
-    async def prompt(self, tokens: list[int], images: Sequence[tuple[int, str, Image]]) -> Any:
-        """The engine's input for a plan, whose images each have an offset and a URL."""
+    async def prompt(
+        self, tokens: list[int], images: Sequence[tuple[int, str, Image]], whole: bool = False
+    ) -> Any:
+        """The engine's input for a plan, whose images each have an offset and a URL.
+
+        Unless it is `whole`, vLLM leaves out the data of those that it believes the engine to have.
+        """
         plain, position = [], 0
         for offset, _, image in images:
             plain += [*tokens[position:offset], image.placeholder]
@@ -47,7 +53,7 @@ class Images:
         config = self._inner.model_config
         options = config.multimodal_config.media_io_kwargs
         _, data, _ = await parse_chat_messages_async(message, config, "openai", media_io_kwargs=options)
-        made = await self._processed([*plain, *tokens[position:]], data)
+        made = await self._processed([*plain, *tokens[position:]], data, skip_mm_cache=whole)
         if list(made["mm_hashes"]["image"]) != [image.key for *_, image in images]:
             raise PromptMismatch("an image changed while its prompt was planned")
         return made
@@ -55,6 +61,29 @@ class Images:
     async def _processed(self, tokens: list[int], data: Any, **options: bool) -> Any:
         prompt = {"prompt_token_ids": tokens, "multi_modal_data": data}
         return await self._inner.process_for_engine_async(prompt, time.time(), **options)
+
+
+async def resending(
+    run: Callable[[Any], AsyncGenerator[Any, None]], prompt: Any, whole: Callable[[], Awaitable[Any]]
+) -> AsyncGenerator[Any, None]:
+    """The outputs of `run`, which is tried again with the `whole` prompt if the engine refuses this one.
+
+    vLLM counts an image as sent once it is processed, even if that request is then refused or given up.
+    """
+    has_begun = False
+    async with aclosing(run(prompt)) as outputs:
+        async for output in outputs:
+            if not has_begun and any(
+                one.finish_reason == "error" and not one.token_ids for one in output.outputs
+            ):
+                break
+            has_begun = True
+            yield output
+        else:
+            return
+    async with aclosing(run(prompt | {"mm_kwargs": (await whole())["mm_kwargs"]})) as outputs:
+        async for output in outputs:
+            yield output
 
 
 def _message(urls: Sequence[str]) -> list[Json]:

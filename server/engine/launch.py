@@ -1,5 +1,6 @@
 """Starts vLLM's own server, with Warmline in it or, for comparison, without."""
 
+import atexit
 import logging
 import os
 import sys
@@ -12,12 +13,15 @@ from typing import TYPE_CHECKING
 
 from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
+from warmline.server.api.responses_shared import SharedResponseStore
+from warmline.server.api.responses_store import ResponseStore
 from warmline.server.config import Config, SpeculateMode
 from warmline.server.context.store import Store
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.database import StoreError
 from warmline.server.engine.installation import installation_problem, switching_to
 from warmline.server.engine.reaper import reaping
+from warmline.server.tenants import Tenants
 
 if TYPE_CHECKING:
     from warmline.server.engine.renderers import VllmRenderer
@@ -56,7 +60,12 @@ def serve(
     if config and (warning := versions.untested_warning()):
         logger.warning(warning)
     args = _arguments(argv, config.speculate if config else None)
-    args.warmline_files = _files(config, data_dir, record) if config and not args.headless else None
+    if config and not args.headless:
+        args.warmline_files = _files(config, data_dir, record)
+        try:
+            args.warmline_tenants = Tenants(config, api_keys(args))
+        except ValueError as error:
+            raise SystemExit(f"warmline: {error}") from None
     with tempfile.TemporaryDirectory(prefix="warmline-") as folder, reaping(Path(folder)):
         if config:
             _install(args, config, Path(folder))
@@ -69,21 +78,28 @@ def serve(
         raise SystemExit("warmline: the engine died. The log above has the cause.")
 
 
+def api_keys(args: Namespace) -> list[str]:
+    return [key for key in args.api_key or [os.environ.get("VLLM_API_KEY")] if key]
+
+
 def _files(
     config: Config, data_dir: Path | None, record: Path | None
-) -> tuple[Store, Workspaces, Recorder | None]:
+) -> tuple[Store, Workspaces, ResponseStore, Recorder | None]:
     """Opened before the model is loaded, so that a fault is found at once."""
     folder = data_dir or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "warmline")
-    store = Store(folder / "store.sqlite", config.store)
+    store, size = Store(path := folder / "store.sqlite", config.store), config.planner.responses_mb << 20
+    atexit.register(store.close)  # by then its threads have ended
     try:
         store.check()
+        path = folder / "responses.sqlite"
+        responses = SharedResponseStore(path, size) if config.store.shared else ResponseStore(size)
     except StoreError as error:
-        raise SystemExit(f"warmline: {folder / 'store.sqlite'}: {error}") from None
+        raise SystemExit(f"warmline: {path}: {error}") from None
     try:
         recorder = Recorder(record) if record else None
     except OSError as error:
         raise SystemExit(f"warmline: --record {record}: {error.strerror}") from None
-    return store, Workspaces(folder / "workspaces", config.workspaces), recorder
+    return store, Workspaces(folder / "workspaces", config.workspaces), responses, recorder
 
 
 def _arguments(argv: Sequence[str], speculate: SpeculateMode | None = None) -> Namespace:

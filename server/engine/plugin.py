@@ -8,19 +8,18 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI
 from prometheus_client import REGISTRY
-from vllm import envs
 
 from warmline.kernels.vocabulary import Vocabulary
 from warmline.scheduler import versions
 from warmline.scheduler.gauges import read_gauges
-from warmline.server.api import conversations, inspection, routes, storage
-from warmline.server.api.responses_store import ResponseStore
-from warmline.server.api.tenants import tenant_for
+from warmline.server import metrics
+from warmline.server.api import conversations, inspection, models, routes, storage
 from warmline.server.backends.local import LocalBackend
 from warmline.server.config import Config
 from warmline.server.engine import http
 from warmline.server.engine.generation import VllmEngine
 from warmline.server.engine.images import Images
+from warmline.server.engine.launch import api_keys
 from warmline.server.engine.model import checked
 from warmline.server.engine.ranks import Ranks
 from warmline.server.engine.renderers import renderer_for
@@ -28,7 +27,6 @@ from warmline.server.engine.selftest import SelfTest
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.rehearsal import sample_grammars
 from warmline.server.masking.tables import TableBuilder
-from warmline.server.metrics import SchedulerCollector
 from warmline.server.planner.plan import Limits
 from warmline.server.serving.service import Service
 from warmline.server.threads import SWITCH_S
@@ -45,7 +43,7 @@ class Plugin:
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        for module in (routes, http, conversations, storage, inspection):
+        for module in (routes, http, models, conversations, storage, inspection):
             app.include_router(module.router)
         app.include_router(APIRouter(lifespan=app.state.args.warmline_drain.lifespan))
 
@@ -77,20 +75,22 @@ class Plugin:
             await self_test.rehearse(sample_grammars(compiler, engine.think_tags))
         sys.setswitchinterval(SWITCH_S)
 
-        store, workspaces, state.recorder = args.warmline_files
+        store, workspaces, state.responses, state.recorder = args.warmline_files
         local = LocalBackend(engine, config, planner, compiler, tables)
         state.warmline = Service(local, config, store, workspaces)
-        state.responses = ResponseStore(config.planner.responses_mb << 20)
-        state.warmline.conversations.stores.append(state.responses)
+        state.warmline.conversations.responses = state.responses
         state.while_connected = http.while_connected
         state.forces_usage, state.excludes_tools = (
             args.enable_force_include_usage,
             args.exclude_tools_when_tool_choice_none,
         )
-        state.tenants = {tenant_for(key): key for key in args.api_key or [envs.VLLM_API_KEY] if key}
+        state.tenants, state.vllm_key = args.warmline_tenants, next(iter(api_keys(args)), "")
+        state.tenants.watch()
+        engine.trusted = state.tenants.trusted
+        metrics.TENANT_NAMES.update(state.tenants.names)
         state.decode, state.block_tokens = planner and planner.encoder.decode, engine.limits.block
         state.read_gauges = partial(read_gauges, args.warmline_gauges)
-        REGISTRY.register(SchedulerCollector(state.read_gauges))
+        REGISTRY.register(metrics.SchedulerCollector(state.read_gauges))
         logging.getLogger("uvicorn.access").addFilter(_without_query)
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from copy import deepcopy
 from functools import partial
@@ -19,6 +19,7 @@ from warmline.scheduler import versions
 from warmline.scheduler.hints import ACTION, INTERRUPTED, MARKERS, TABLE, Hints
 from warmline.server.backends.engine import Generation, InterruptCheck, PromptMismatch
 from warmline.server.backends.stops import StopStrings
+from warmline.server.engine.images import resending
 from warmline.server.engine.ranks import Ranks
 from warmline.server.reply import Usage
 from warmline.server.turn import Json
@@ -43,8 +44,12 @@ class EngineProxy(Generation):
         self._planned, self._table = planned, table
         self.with_images: Any = None  # the prompt, if it has any; the handler then has only its tokens
         self.handed: list[int] | None = None  # the part of a planned prompt that the handler got, if not all
+        self.with_pixels: Callable[[], Awaitable[Any]] | None = (
+            None  # makes that anew, with every image's data
+        )
         self.in_thought: bool | None = None  # as in `Job`
         self.stops: StopStrings | None = None
+        self.trace: Mapping[str, str] | None = None
         self._read, self._text = (
             0,
             "",
@@ -64,6 +69,8 @@ class EngineProxy(Generation):
     def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
         if self.with_images:
             prompt = self.with_images | {key: prompt[key] for key in ("cache_salt",) if key in prompt}
+        if self.trace and self._client.observability_config.otlp_traces_endpoint:
+            options["trace_headers"] = self.trace
         if self.in_thought is not None:  # vLLM's own grammars begin after the thought
             options["reasoning_ended"] = not self.in_thought
         given, prompt = (
@@ -100,6 +107,12 @@ class EngineProxy(Generation):
         )
         return IncrementalDetokenizer.from_new_request(self._client.renderer.tokenizer, request)
 
+    def _generate(self, prompt: Any, *args: Any, **options: Any) -> Any:
+        def run(own: Any) -> Any:
+            return self._client.generate(own, *args, **options)
+
+        return resending(run, prompt, self.with_pixels) if self.with_pixels else run(prompt)
+
     async def _outputs(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
         payload, sent = vars(self._hints), time.monotonic()
         request_id = self._request_id = f"{request_id}-{self._hints.lease}"  # two clients' ids may clash
@@ -116,13 +129,16 @@ class EngineProxy(Generation):
             if check.inbox.waiting:
                 check.inbox.on_message()
         with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
-            async with aclosing(self._client.generate(prompt, params, request_id, **options)) as outputs:
+            async with aclosing(self._generate(prompt, params, request_id, **options)) as outputs:
                 async for output in outputs:
                     if not self.generated:
                         self.usage, self.prompt = _usage(output), output.prompt_token_ids or ()
                         if in_deltas or output.metrics:  # which --disable-log-stats takes away
                             waited = output.metrics.first_token_latency if output.metrics else math.inf
                             self.first_token_at = min(sent + waited, time.monotonic())
+                        if (times := output.metrics) and times.scheduled_ts:
+                            self.queue_s = max(times.scheduled_ts - times.queued_ts, 0)
+                            self.prefill_s = max(times.first_token_ts - times.scheduled_ts, 0)
                     if self._hints.is_probe:
                         self.report = (output.kv_transfer_params or {}).get(ACTION, {})
                     for choice in output.outputs:

@@ -37,6 +37,8 @@ def choose_speculation(args: Namespace, mode: SpeculateMode, model: Any) -> None
         if mode == "auto" and (obstacle := _obstacle(args, model, heads > 0)):
             logger.info("Not speculating, since %s. --speculate on overrules this.", obstacle)
             return
+        if model.is_hybrid and not HAS_TRITON:
+            raise SystemExit("warmline: --speculate on: vLLM needs Triton to speculate on a hybrid model")
         args.speculative_config = proposer(heads, _drafts_on_host())
         logger.info("Speculating with %s", json.dumps(args.speculative_config))
     if args.per_request_spec_decode_metrics == "none":  # the inspector's tokens a step

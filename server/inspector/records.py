@@ -4,20 +4,22 @@ import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from secrets import token_hex
 
 from warmline.server.config import InspectorSettings
+from warmline.server.inspector.failures import Failure
 from warmline.server.inspector.run import Run
 from warmline.server.inspector.snapshot import Mark, TokenSpan
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.memory import Chain, Charge, Meter, rechain
 from warmline.server.planner.miss import Difference
 from warmline.server.reply import End, Report, Usage
+from warmline.server.timeline import Wait
 from warmline.server.turn import Json, Turn
 
-MAX_TURNS = 1000  # of a conversation, and of a tenant's first-token times
-_TITLE = 80  # characters
+MAX_TURNS = 1000  # of a conversation, and of a tenant's first-token times and failures
+_TITLE, _MESSAGE = 80, 400  # characters
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,10 @@ class Served:
     landmarks: Chain[Mark] | None
     difference: Difference | None
     charge: Charge
-    drafted: int = 0  # as in `Run`
+    drafted: int = 0  # this and the rest are as in `Run`
+    wait: Wait | None = None
+    hidden: tuple[str, ...] = ()
+    is_cut: bool = False
 
     @property
     def steps(self) -> int:
@@ -58,6 +63,11 @@ class Totals:
     latest_miss: dict[str, tuple[str, str]] = field(default_factory=dict)  # the turn's id, and the place
     output: int = 0
     steps: int = 0
+    slowest_s: float = 0  # first token
+
+    @property
+    def recomputed(self) -> int:
+        return self.missed_tokens.total() - self.missed_tokens["cold"]
 
     def add(self, turn: Served) -> None:
         self.turns += 1
@@ -65,6 +75,7 @@ class Totals:
         self.cached += turn.usage.cached
         self.output += turn.usage.output
         self.steps += turn.steps
+        self.slowest_s = max(self.slowest_s, turn.first_token_s or 0)
         if miss := turn.report.miss:
             self.missed_tokens[miss.cause] += miss.tokens
             self.missed_turns[miss.cause] += 1
@@ -90,6 +101,8 @@ class Account:
     conversations: dict[str, Conversation] = field(default_factory=dict)  # the latest last
     turns: dict[str, Served] = field(default_factory=dict)
     runs: set[Run] = field(default_factory=set)
+    failures: deque[Failure] = field(default_factory=lambda: deque(maxlen=MAX_TURNS))
+    failed: int = 0
 
 
 class Records:
@@ -119,7 +132,7 @@ class Records:
         served = self._served(run, mask, end.usage, end.report, conversation)
         account.runs.discard(run)
         account.conversations[name], account.turns[served.id] = conversation, served
-        account.first_tokens.extend(filter(None, [served.first_token_s]))
+        account.first_tokens.extend(filter(None, [] if served.hidden else [served.first_token_s]))
         account.totals.add(served)
         conversation.totals.add(served)
         conversation.turns.append(served)
@@ -130,9 +143,20 @@ class Records:
         while self.meter.used > self._settings.memory_mb << 20 and self._by_age:
             self._drop_oldest_turn(*next(iter(self._by_age)))
 
+    def fail(self, tenant: str, failure: Failure) -> None:
+        """An error's words may quote the request."""
+        account = self.accounts[tenant]
+        account.failed += 1
+        message = failure.message[:_MESSAGE] if self._settings.prompts else ""
+        account.failures.append(replace(failure, message=message))
+
     def forget(self, tenant: str, conversation: str) -> bool:
         """False if it was not known."""
-        was_known = (tenant, conversation) in self._by_age
+        failures = self.accounts[tenant].failures
+        own = [one for one in failures if one.conversation == conversation]
+        for one in own:
+            failures.remove(one)
+        was_known = bool(own) or (tenant, conversation) in self._by_age
         while (tenant, conversation) in self._by_age:
             self._drop_oldest_turn(tenant, conversation)
         return was_known
@@ -161,11 +185,14 @@ class Records:
             at=time.time(),
             usage=usage,
             report=report,
-            first_token_s=run.first_token_at and run.first_token_at - run.began,
+            first_token_s=sum(astuple(run.wait)) if run.wait else None,
             mask={"mode": mask.mode, "allowed": list(allowed), "masked": masked, "states": dict(mask.states)},
             spans=spans,
             landmarks=marks,
             difference=snapshot.difference if snapshot else None,
             charge=Charge(self.meter, size),
             drafted=run.drafted,
+            wait=run.wait,
+            hidden=run.hidden,
+            is_cut=run.is_cut,
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmline.server.inspector.snapshot import PromptSnapshot
+from warmline.server.timeline import Wait
 from warmline.server.turn import LastRun
 
 
@@ -22,3 +23,8 @@ class Run:
     snapshot: PromptSnapshot | None = None
     last: LastRun | None = None  # what the next turn will continue
     drafted: int = 0  # output tokens that took no step of their own
+    queue_s: float = 0
+    prefill_s: float = 0
+    wait: Wait | None = None  # the client's, for the first token
+    hidden: tuple[str, ...] = ()  # the server's tools that it called, if it called no others
+    is_cut: bool = False  # the server has just reduced its window

@@ -1,8 +1,9 @@
 """The records as the JSON of the inspector's routes."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from warmline.server.inspector.snapshot import Decode, segments
 from warmline.server.planner.memory import unchain
 from warmline.server.planner.miss import ADVICE, lost_tokens
 from warmline.server.turn import Json
+
+ORDERS: dict[str, Callable[[Totals], float]] = {
+    "latest": lambda totals: 0,
+    "recomputed": lambda totals: totals.recomputed,
+    "slowest": lambda totals: totals.slowest_s,
+}
+# The fields whose text is the server's own, or an id.
+_NO_PROMPT = frozenset("id conversation turn previous next tenant path cause kind advice mode hidden".split())
 
 
 def overview(account: Account, gauges: Mapping[str, float], block_tokens: int) -> Json:
@@ -23,6 +32,7 @@ def overview(account: Account, gauges: Mapping[str, float], block_tokens: int) -
     return _totals(totals) | {
         "first_token_s": dict(zip(("p50", "p95"), times, strict=True)),
         "pool": {"running": size - leased - free, "leased": leased, "free": free},
+        "failed": account.failed,
         "generating": len(account.runs) - len(waiting),
         "waiting": [
             {
@@ -39,6 +49,22 @@ def overview(account: Account, gauges: Mapping[str, float], block_tokens: int) -
             for cause, tokens in totals.missed_tokens.most_common()
         ],
     }
+
+
+def summary(account: Account, tenant: str) -> Json:
+    return _totals(account.totals) | {"tenant": tenant, "failed": account.failed}
+
+
+def found(account: Account, words: str, order: str, reads_titles: bool) -> list[Conversation]:
+    """Those that have each of the words in their id or title. The latest come first in a tie."""
+    wanted = words.casefold().split()
+
+    def has_all(one: Conversation) -> bool:
+        text = f"{one.id} {one.title if reads_titles else ''}".casefold()
+        return all(word in text for word in wanted)
+
+    latest = filter(has_all, reversed(account.conversations.values()))
+    return sorted(latest, key=lambda one: -ORDERS[order](one.totals))
 
 
 def listed(conversation: Conversation) -> Json:
@@ -64,6 +90,9 @@ def figures(turn: Served) -> Json:
         "number": turn.number,
         "at": turn.at,
         "first_token_s": turn.first_token_s,
+        "wait": turn.wait and asdict(turn.wait),
+        "hidden": list(turn.hidden),
+        "cut": turn.is_cut,
         "tokens": {
             "cached": usage.cached,
             "new": usage.prompt - usage.cached - recomputed,
@@ -74,6 +103,24 @@ def figures(turn: Served) -> Json:
         "advice": miss and ADVICE[miss.cause],
         "mask": turn.mask,
     }
+
+
+def neighbours(account: Account, turn: Served) -> Json:
+    turns = account.conversations[turn.report.conversation].turns
+    at = turn.number - turns[0].number
+    return {
+        "previous": turns[at - 1].id if at else None,
+        "next": turns[at + 1].id if turn is not turns[-1] else None,
+    }
+
+
+def without_prompts(value: Any, field: str = "") -> Any:
+    """For an operator. Every text is blanked but for those known to be ours, so a new field leaks nothing."""
+    if isinstance(value, dict):
+        return {} if field == "states" else {key: without_prompts(one, key) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_prompts(one, field) for one in value]
+    return "" if isinstance(value, str) and field not in _NO_PROMPT else value
 
 
 def window(turn: Served, decode: Decode) -> Json | None:
@@ -91,7 +138,8 @@ def _totals(totals: Totals) -> Json:
         "turns": totals.turns,
         "prompt_tokens": totals.prompt,
         "cached_tokens": totals.cached,
-        "recomputed_tokens": totals.missed_tokens.total() - totals.missed_tokens["cold"],
+        "recomputed_tokens": totals.recomputed,
+        "slowest_first_token_s": totals.slowest_s or None,
         "hit_rate": totals.cached / totals.prompt if totals.prompt else None,
         "tokens_a_step": totals.output / totals.steps if totals.steps else None,
     }

@@ -6,6 +6,7 @@ the two renderings are the same without the sentinels.
 
 import re
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from secrets import token_hex
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 from warmline.server.planner.codec import BREAK
 from warmline.server.planner.view import Note
-from warmline.server.turn import Message, Tool
+from warmline.server.turn import Message, RequestError, Tool
 
 SENTINEL = f"Z{token_hex(6)}"  # letters and digits, which no template escapes or trims
 _MARK = re.compile(f"{SENTINEL}([be])([0-9]+)Z")
@@ -42,7 +43,18 @@ def spans_of(script: Script, text: str, render: Callable[[Script], str]) -> dict
     """By `("system", index)`, `("history", index)`, `("note", index)` or `("tool", name)`.
 
     A message with no text has no span, unless the server made its calls. Breaks are not counted.
+    A tool's span is its description, or else its name, if the template lets a name be changed.
     """
+    if not all(one.description for one in script.tools):
+        with suppress(RequestError):
+            if spans := _spans(script, text, render, marks_names=True):
+                return spans
+    return _spans(script, text, render, marks_names=False)
+
+
+def _spans(
+    script: Script, text: str, render: Callable[[Script], str], marks_names: bool
+) -> dict[Hashable, Span]:
     keys: list[Hashable] = []
 
     def marked(key: Hashable, own: str) -> str:
@@ -61,15 +73,17 @@ def spans_of(script: Script, text: str, render: Callable[[Script], str]) -> dict
             own, parts=tuple(marked(key, part) for part in own.parts), calls=calls, media=tuple(media)
         )
 
+    def tool(own: Tool) -> Tool:
+        if own.description:
+            return replace(own, description=marked(("tool", own.name), own.description))
+        return replace(own, name=marked(("tool", own.name), own.name)) if marks_names else own
+
     twin = replace(
         script,
         system=tuple(message(("system", at), one) for at, one in enumerate(script.system)),
         history=tuple(message(("history", at), one) for at, one in enumerate(script.history)),
         notes=tuple(replace(one, text=marked(("note", at), one.text)) for at, one in enumerate(script.notes)),
-        tools=tuple(
-            replace(one, description=one.description and marked(("tool", one.name), one.description))
-            for one in script.tools
-        ),
+        tools=tuple(map(tool, script.tools)),
     )
     first, *rest = _MARK.split(render(twin).replace(BREAK, ""))
     if "".join([first, *rest[2::3]]) != text.replace(BREAK, ""):

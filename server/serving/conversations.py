@@ -4,8 +4,9 @@ The stores below it only match what it has settled, and each keeps its own lifet
 API key must never meet in a conversation.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cachetools import LRUCache
 
@@ -69,11 +70,18 @@ class ConversationStore(Protocol):
         """False if it kept nothing."""
 
 
+class SlowStore(ConversationStore, Protocol):
+    """One that may keep it on a disk."""
+
+    async def run(self, tenant: str, method: Callable[..., bool], *args: Any) -> bool: ...
+
+
 class Conversations:
     """The names that clients gave their conversations, and the ids that we issued. For the event loop."""
 
     def __init__(self, local: LocalBackend, points: ForkPoints, *stores: ConversationStore) -> None:
         self._local, self._points, self.stores = local, points, [points, *stores]
+        self.responses: SlowStore | None = None
         self.inboxes = Inboxes()
         self._claims: LRUCache[tuple[str, str], _Claim] = LRUCache(_NAMES)
         self._issued: LRUCache[tuple[str, str], _Origin] = LRUCache(_IDS)
@@ -144,6 +152,8 @@ class Conversations:
         self._claims.pop((tenant, conversation), None)
         self._last.pop((tenant, conversation), None)
         known = [store.forget(tenant, conversation) for store in self.stores]
+        if self.responses:
+            known.append(await self.responses.run(tenant, self.responses.forget, tenant, conversation))
         return await self._local.forget(tenant, conversation) or any(known)
 
     def _check_unshared(self, tenant: str, name: str) -> None:

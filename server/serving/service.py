@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -27,8 +27,10 @@ from warmline.server.serving.conversations import Conversations
 from warmline.server.serving.counter import PromptCounter
 from warmline.server.serving.fork_points import ForkPoint, ForkPoints
 from warmline.server.serving.forks import Forks
+from warmline.server.serving.observing import observe
 from warmline.server.serving.routing import Router
 from warmline.server.threads import TenantThreads
+from warmline.server.timeline import Timeline
 from warmline.server.turn import Message, RequestError, Turn
 
 logger = logging.getLogger("vllm.warmline")
@@ -56,15 +58,20 @@ class Service:
 
     async def _way(self, turn: Turn, options: Options, caller: Caller) -> AsyncGenerator[Event, None]:
         # 1. Settle whose it is, where it runs and which tools it may call.
-        turn, mask = await self._settle(turn, options)
+        timeline = caller.timeline
+        with timeline.step("settle"):
+            turn, mask = await self._settle(turn, options)
         self.conversations.claim(turn)
+        timeline.conversation = turn.conversation or (turn.new_id if turn.last_run else "")
         backend, counter = self._router.backend(turn), PromptCounter(self._local)
 
         # 2. Recall what earlier turns cut from its history, and added.
-        window = await self._open(turn, mask, options, counter)
+        with timeline.step("recall"):
+            window = await self._open(turn, mask, options, counter)
         if window is None:
             async with aclosing(self._run(backend, GenerationRequest(turn, mask, caller))) as events:
                 async for event in events:
+                    timeline.is_answered = isinstance(event, End)
                     yield event
             return
 
@@ -72,11 +79,11 @@ class Service:
         with self.inboxes.open(turn, caller.reply_id) as inbox:
             while True:
                 # 3. Reduce it to its budget.
-                while question := await self._in(window, window.fit):
+                while question := await self._fit(window, timeline):
                     yield Pending()  # a summary is slow, and a stream needs its heartbeats
-                    await self._in(
-                        window, window.summarise, question, await self._ask(question, reply, caller)
-                    )
+                    with timeline.step("summary"):
+                        summary = await self._ask(question, reply, caller)
+                        await self._in(window, window.summarise, question, summary)
                 hands_over = window.budget.hands_over and reply.has_only_summaries
                 handed = [Compacted(window.handed_over)] if hands_over else []
                 if handed and turn.edits.summarising and turn.edits.summarising.pause:
@@ -91,7 +98,7 @@ class Service:
                 first = counter.restart()
                 uncut, size = first if window.was_cut else None, window.budget.window
                 request = GenerationRequest(reply.limited(shown), mask, caller, size, uncut, inbox)
-                async with aclosing(self._run(backend, request)) as events:
+                async with aclosing(self._run(backend, request, window)) as events:
                     async for event in events:
                         for sent in reply.add(event, handed):
                             yield sent
@@ -115,29 +122,41 @@ class Service:
         end = reply.end()
         if self._router.has_aliases:
             self._router.remember_soon(turn, end.endings[0].message)
-        yield await self._in(window, _closed, window, end)
+        end = await self._in(window, _closed, window, end)
+        timeline.is_answered = True
+        yield end
 
-    async def _run(self, backend: Backend, request: GenerationRequest) -> AsyncGenerator[Event, None]:
+    async def _fit(self, window: Window, timeline: Timeline) -> Question | None:
+        with nullcontext() if window.is_plain else timeline.step("reduce"):
+            return await self._in(window, window.fit)
+
+    async def _run(
+        self, backend: Backend, request: GenerationRequest, window: Window | None = None
+    ) -> AsyncGenerator[Event, None]:
         """One run, of which the inspector and the conversation hear."""
-        with self.records.running(request.turn) as run:
+        turn, timeline = request.turn, request.caller.timeline
+        with self.records.running(turn) as run, timeline.step("run") as span:
+            run.is_cut = bool(window and window.was_cut)
             async with aclosing(await backend.start(replace(request, run=run))) as events:
                 yield Pending()
                 async for event in events:
                     if isinstance(event, End):
-                        self.conversations.ran(request.turn, request.caller.reply_id, event, run.last)
-                        self.records.add(run, request.turn, request.mask, event)
+                        observe(run, event, turn.tenant, window, timeline, span)
+                        self.conversations.ran(turn, request.caller.reply_id, event, run.last)
+                        self.records.add(run, turn, request.mask, event)
                     yield event
 
     async def _step(self, window: Window, reply: ReplyAccumulator, point: ForkPoint, caller: Caller) -> bool:
         """True if the reply called only our tools, and the model may go on from their results."""
-        forked = []
-        for call in reply.last.calls:
-            if call.name == FORK.name and window.is_ours(call.name):
-                result, runs = await self.forks.answer(point, call, caller)
-                forked.append(result)
-                for usage in runs:
-                    reply.add_aside(Iteration("fork", usage))
-        return await self._in(window, window.step, reply.last, forked)
+        forked, ours = [], [call for call in reply.last.calls if window.is_ours(call.name)]
+        with caller.timeline.step("tools") if ours else nullcontext():
+            for call in ours:
+                if call.name == FORK.name:
+                    result, runs = await self.forks.answer(point, call, caller)
+                    forked.append(result)
+                    for usage in runs:
+                        reply.add_aside(Iteration("fork", usage))
+            return await self._in(window, window.step, reply.last, forked)
 
     async def count(self, turn: Turn, options: Options) -> tuple[int, int]:
         """The prompt's tokens, with the cuts that are made or due and without. No summary is written."""
@@ -212,7 +231,9 @@ class Service:
             can_call=backend.can_call,
         )
         window = Window(turn, mask, budget, tools, counter.measure, counting)
-        if turn.tenant not in self._in_store:
+        if config.store.shared:  # another replica may have written
+            self._in_store[turn.tenant] = True
+        elif turn.tenant not in self._in_store:
             self._in_store.setdefault(
                 turn.tenant, await self._storing.run(turn.tenant, self.store.may_hold, turn.tenant)
             )

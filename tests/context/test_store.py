@@ -136,3 +136,24 @@ def test_a_disk_that_takes_no_more_gives_an_error_and_keeps_the_rest(path):
     run = subprocess.run([sys.executable, "-c", WRITER, path, "2000000"], capture_output=True, text=True)
     assert run.stderr.startswith("the store failed: ") and run.stdout
     assert_whole_pairs(path, len(run.stdout.split()))
+
+
+@pytest.mark.parametrize("byte", [b"X", b"\xff"])
+def test_a_damaged_text_is_named_and_mended_by_the_same_text(store, path, byte):
+    text = Text("The total is 1234.")
+    store.put("", [text])
+    store.close()
+    path.write_bytes(path.read_bytes().replace(b"1234", byte + b"234"))
+    with pytest.raises(StoreError, match=f"{text.reference} is damaged"):
+        store.get("", text.reference)
+    store.put("", [text])
+    assert store.get("", text.reference) == text.body
+
+
+def test_a_store_that_becomes_shared_keeps_its_texts_and_needs_no_shared_memory(store, path, clock):
+    store.put("", [first := Text("first")])
+    store.close()
+    one, two = (Store(path, StoreSettings(shared=True), clock) for _ in range(2))
+    one.put("", [second := Text("second")])
+    assert [two.get("", text.reference) for text in (first, second)] == ["first", "second"]
+    assert list(path.parent.iterdir()) == [path]

@@ -2,6 +2,7 @@
 
 import sqlite3
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -180,3 +181,22 @@ def test_a_workspace_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
     sqlite3.connect(path).execute("PRAGMA user_version = 2")
     with pytest.raises(StoreError, match="format 2"):
         Workspaces(tmp_path, WorkspaceSettings()).get("", "old").files()
+
+
+def test_a_file_is_stored_after_another_process_has_deleted_the_workspace(space, tmp_path):
+    other = Workspaces(tmp_path, WorkspaceSettings())
+    space.put("a.md", b"old")
+    other.get("one", "main").destroy()
+    space.put("b.md", b"new")
+    assert (other.get("one", "main").get("a.md"), other.get("one", "main").get("b.md")) == (None, b"new")
+
+
+def test_appends_from_several_replicas_are_all_kept(space, tmp_path):
+    def append(replica):
+        own = Workspaces(tmp_path, WorkspaceSettings()).get("one", "main")
+        for line in range(10):
+            own.write("MEMORY.md", f"{replica}.{line}", append=True)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(append, range(3)))
+    assert len(space.get("MEMORY.md").split()) == 30

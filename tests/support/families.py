@@ -34,6 +34,30 @@ def stand_in(name, vision=False):
     return [str(folder), *flags]
 
 
+def seeing(folder):
+    """The vision stand-in with no recurrent layer, which on a CPU would rule out speculation."""
+    shutil.copytree(stand_in("qwen3.5", vision=True)[0], folder)
+    config = json.loads((folder / "config.json").read_text())
+    text = {
+        key: one for key, one in config["text_config"].items() if not key.startswith(("lin", "lay", "mamba"))
+    }
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "mrope_interleaved": True,
+        "mrope_section": [12, 10, 10],
+    }
+    _change(
+        folder / "config.json",
+        architectures=["Qwen3VLForConditionalGeneration"],
+        model_type="qwen3_vl",
+        text_config=text
+        | {"model_type": "qwen3_vl_text", "num_hidden_layers": 1, "head_dim": 64, "rope_parameters": rope},
+        vision_config=config["vision_config"] | {"model_type": "qwen3_vl", "deepstack_visual_indexes": [0]},
+    )
+    return str(folder)
+
+
 def _change(file, **fields):
     file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -11,10 +11,15 @@ import httpx
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        data = self.rfile.read(int(self.headers["content-length"]))
+        if self.path == "/v1/traces":
+            self.server.traces.append(data)
+            self.send_response(200)
+            return self.end_headers()
+        body = json.loads(data)
         self.server.requests.append(body)
         if self.server.scripted:
-            status, text = self.server.scripted.pop(0)
+            status, text = self.server.scripted.pop(0)  # a list is sent a piece at a time
         else:
             headers = {
                 key: self.headers[key] for key in ("authorization", "x-session-id") if key in self.headers
@@ -24,7 +29,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.end_headers()
         time.sleep(self.server.delay)
-        self.wfile.write(text.encode())
+        with suppress(ConnectionError):
+            for piece in [text] if isinstance(text, str) else text:
+                self.wfile.write(piece.encode())
+                time.sleep(0 if piece is text else 0.5)
 
     def log_message(self, *args):
         pass
@@ -34,6 +42,7 @@ class Handler(BaseHTTPRequestHandler):
 def relaying():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.requests, server.scripted = f"http://127.0.0.1:{server.server_port}", [], []
+        server.traces = []  # it is a collector of OpenTelemetry too
         server.delay = 0  # seconds between a reply's headers and its body
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server

@@ -3,14 +3,16 @@
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from warmline.server.config import WorkspaceSettings
 from warmline.server.context.workspace import meanings, terms
-from warmline.server.database import Database
+from warmline.server.database import Database, StoreError
 from warmline.server.names import as_text, checked_name, checked_path, checked_text, key_of
 from warmline.server.turn import RequestError
 
@@ -27,7 +29,7 @@ CREATE INDEX IF NOT EXISTS skills ON files (key, path, skill) WHERE skill IS NOT
 CREATE VIRTUAL TABLE IF NOT EXISTS passages USING fts5(
     path, terms, stop UNINDEXED, tokenize = 'porter unicode61 remove_diacritics 2');
 """
-_OPEN_AT_ONCE = 8  # for a tenant
+_LOCK_S = 10
 
 
 @dataclass(frozen=True)
@@ -114,24 +116,27 @@ class Workspace:
 
     def write(self, path: str, text: str, append: bool) -> File:
         """For the model, which keeps a file's spelling and, in appending, its line ends."""
-        known = self._rows("SELECT path, body FROM files WHERE key = ?", key_of(checked_path(path)))
-        path, before = known[0] if known else (path, b"")
-        if not (append and as_text(before)):
-            return self.put(path, text.encode())
-        added = ("" if as_text(before).endswith("\n") else "\n") + as_text(text.encode())
-        return self.put(path, before + added.replace("\n", "\r\n" if b"\r\n" in before else "\n").encode())
+        with self._all.locked(self._path):
+            known = self._rows("SELECT path, body FROM files WHERE key = ?", key_of(checked_path(path)))
+            path, before = known[0] if known else (path, b"")
+            if not (append and as_text(before)):
+                return self.put(path, text.encode())
+            added = ("" if as_text(before).endswith("\n") else "\n") + as_text(text.encode())
+            ending = "\r\n" if b"\r\n" in before else "\n"
+            return self.put(path, before + added.replace("\n", ending).encode())
 
     def delete(self, path: str) -> bool:
-        if self.get(path) is None:
-            return False
-        with self._all.transaction(self._path) as db:
-            _delete(db, key_of(path))
+        with self._all.locked(self._path):
+            if self.get(path) is None:
+                return False
+            with self._all.transaction(self._path) as db:
+                _delete(db, key_of(path))
         return True
 
     def destroy(self) -> None:
-        self._all.close(self._path)
-        for suffix in ("-wal", "-shm", ""):
-            self._path.with_name(self._path.name + suffix).unlink(missing_ok=True)
+        with self._all.locked(self._path):
+            for suffix in ("-wal", "-shm", "-journal", ""):
+                self._path.with_name(self._path.name + suffix).unlink(missing_ok=True)
 
     def _check_totals(self, db: sqlite3.Connection) -> None:
         files, size = db.execute("SELECT count(*), total(size) FROM files INDEXED BY listing").fetchone()
@@ -147,16 +152,22 @@ class Workspace:
     def _rows(self, query: str, *values: object) -> list[Any]:
         if not self.exists:
             return []
-        with self._all.transaction(self._path) as db:
-            return db.execute(query, values).fetchall()
+        with self._all.locked(self._path):
+            if not self.exists:  # another process has just deleted it
+                return []
+            with self._all.transaction(self._path) as db:
+                return db.execute(query, values).fetchall()
 
 
 class Workspaces:
-    """The workspaces of all tenants. Each tenant's are for one thread at a time."""
+    """The workspaces of all tenants, in a folder that other processes and hosts may use too.
+
+    A file is open only under its tenant's lock, so nobody can be writing to one that is being deleted.
+    """
 
     def __init__(self, folder: Path, settings: WorkspaceSettings) -> None:
         self._folder, self.settings = folder, settings
-        self._open: dict[Path, dict[Path, Database]] = {}  # by tenant's folder, the latest used last
+        self._locks: dict[Path, FileLock] = {}  # by tenant's folder
 
     def get(self, tenant: str, name: str) -> Workspace:
         name = checked_name(name)
@@ -166,18 +177,29 @@ class Workspaces:
         return sorted(path.stem for path in self._home(tenant).glob("*.sqlite"))
 
     @contextmanager
+    def locked(self, path: Path) -> Iterator[None]:
+        """A thread may take the lock again while it holds it."""
+        home = path.parent
+        lock = self._locks.get(home) or self._locks.setdefault(home, FileLock(home / ".lock", mode=0o600))
+        try:
+            lock.acquire(_LOCK_S, poll_interval=0.002)
+        except Timeout:
+            raise StoreError(f"another process has held the workspaces for {_LOCK_S} s") from None
+        except OSError as error:
+            raise StoreError(f"the workspace can't be opened: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
     def transaction(self, path: Path) -> Iterator[sqlite3.Connection]:
-        own = self._open.setdefault(path.parent, {})
-        known = own.pop(path, None)
-        own[path] = known or Database(path, "the workspace", _SCHEMA, FORMAT)
-        if len(own) > _OPEN_AT_ONCE:
-            self.close(next(iter(own)))
-        with own[path].transaction() as db:
+        database = Database(path, "the workspace", _SCHEMA, FORMAT, wal=False)
+        with self.locked(path), closing(database), database.transaction() as db:
             yield db
 
     def close(self, path: Path) -> None:
-        if database := self._open.get(path.parent, {}).pop(path, None):
-            database.close()
+        """Only for programs that were written when a file stayed open."""
 
     def _home(self, tenant: str) -> Path:
         """A tenant's id is its cache salt too, so the folder's name gives away only half."""

@@ -1,65 +1,87 @@
 // Shows the view that the address names, and keeps it fresh.
 
+import { address, here, withOptions } from "./address.js";
 import { key } from "./api.js";
 import * as conversation from "./conversation.js";
+import * as failures from "./failures.js";
 import * as overview from "./overview.js";
+import { patch } from "./patch.js";
 import * as turn from "./turn.js";
 
 const REFRESH_MS = 2000;
-const VIEWS = new Map(Object.entries({ conversation, turn }));
-const [main, nav, form, problem, leave] = ["main", "nav", "form", "#problem", "#leave"].map((selector) =>
-  document.querySelector(selector),
+const VIEWS = new Map(Object.entries({ conversation, failures, turn }));
+const [main, nav, form, problem, leave, home] = ["main", "nav", "form", "#problem", "#leave", ".brand"].map(
+  (selector) => document.querySelector(selector),
 );
 
+const scrolls = new Map(); // by page, for the way back
+let page; // the view and the id that are drawn
 let visit = 0; // an answer that arrives for an earlier one is dropped
 let timer;
 
-async function show(own, shown) {
-  const [name, id = ""] = location.hash.slice(1).split("/");
-  const view = VIEWS.get(name) ?? overview;
-  let failure;
+function draw(view, data, name) {
+  const isNew = name !== page;
+  if (isNew) main.replaceChildren();
+  patch(nav, view.crumbs(data));
+  patch(main, view.draw(data).filter(Boolean));
+  if (isNew) scrollTo(0, scrolls.get(name) ?? 0);
+  page = name;
+}
+
+function clear() {
+  page = undefined;
+  nav.replaceChildren();
+  main.replaceChildren();
+}
+
+async function show(own, isRefresh) {
+  let view, failure;
   try {
-    const data = await view.load(decodeURIComponent(id));
+    const { view: name, id, options } = here();
+    view = VIEWS.get(name) ?? overview;
+    const data = await view.load(id, options);
     if (own !== visit) return;
-    const json = JSON.stringify(data);
-    if (json !== shown && !(shown && getSelection().toString())) {
-      nav.replaceChildren(...view.crumbs(data));
-      main.replaceChildren(...view.draw(data).filter(Boolean));
-      shown = json;
-    }
+    home.href = address("");
+    if (!(isRefresh && getSelection().toString())) draw(view, data, `${name}/${id}`);
   } catch (error) {
     if (own !== visit) return;
     failure = error;
+    clear();
   }
   const locked = failure?.status === 401;
   form.hidden = !locked;
   leave.hidden = locked || !key.get();
   problem.hidden = !failure || (locked && !key.get());
   problem.textContent = failure?.status ? failure.message : `The server can't be read: ${failure?.message}`;
-  if (locked) {
-    main.replaceChildren();
-    form.elements.key.focus();
-  } else if (view.isLive) {
-    timer = setTimeout(show, REFRESH_MS, own, shown);
-  }
+  if (locked) form.elements.key.focus();
+  else if (view?.isLive) timer = setTimeout(show, REFRESH_MS, own, !failure);
 }
 
 function open() {
   clearTimeout(timer);
-  nav.replaceChildren();
-  main.replaceChildren();
-  show(++visit);
+  if (page) scrolls.set(page, scrollY);
+  show(++visit, false);
+}
+
+function useKey(value) {
+  key.set(value);
+  clear();
+  open();
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  key.set(form.elements.key.value.trim());
+  useKey(form.elements.key.value.trim());
   form.reset();
-  open();
 });
 leave.addEventListener("click", () => {
-  key.set(null);
+  history.replaceState(null, "", withOptions({ tenant: "" }));
+  useKey(null);
+});
+main.addEventListener("input", ({ target }) => {
+  history.replaceState(null, "", withOptions({ [target.name]: target.value, page: "" }));
   open();
 });
+history.scrollRestoration = "manual";
 addEventListener("hashchange", open);
 open();

@@ -2,8 +2,10 @@
 
 import { get } from "./api.js";
 import {
-  bar, card, code, columns, count, el, figures, hint, legend, link, maskState, percent, seconds, svg, table,
+  bar, card, choices, clock, code, columns, count, counted, el, figures, hint, legend, link, maskState, percent, ROWS,
+  seconds, svg, table,
 } from "./draw.js";
+import { listed } from "./failures.js";
 
 const PARTS = {
   instructions: "Instructions",
@@ -14,13 +16,26 @@ const PARTS = {
 };
 
 export const isLive = true;
-export const load = (id) => get(`conversations/${encodeURIComponent(id)}?brief`);
 export const crumbs = ({ id }) => [el("span", {}, id)];
 
-export const draw = ({ title, metrics, context, healthy, turns }) => [
+// All of a conversation's requests may have failed, and then it has no turn.
+export async function load(id, { only }) {
+  const { failures } = await get("failures", { conversation: id, limit: ROWS });
+  const known = await get("conversations/", { id, brief: 1 }).catch((error) => {
+    if (error.status !== 404 || failures.length === 0) throw error;
+  });
+  return { id, known, failures, only };
+}
+
+export const draw = ({ known, failures, only }) => [
+  ...(known ? served(known, only) : []),
+  failures.length > 0 && card("Failed requests", listed(failures)),
+];
+
+const served = ({ title, metrics, context, healthy, turns }, only) => [
   title && el("h1", {}, title),
   figures(
-    ["Hit rate", percent(metrics.hit_rate), `${count(metrics.turns)} turns`],
+    ["Hit rate", percent(metrics.hit_rate), counted(metrics.turns, "turn")],
     ["Tokens saved", count(metrics.cached_tokens), `of ${count(metrics.prompt_tokens)}`],
     ["Recomputed", count(metrics.recomputed_tokens), "tokens"],
     ["Window used", percent(context?.usage), context && `of ${count(context.window)} tokens`],
@@ -30,25 +45,36 @@ export const draw = ({ title, metrics, context, healthy, turns }) => [
     card("Usage and staleness", lines(turns.filter((turn) => turn.context))),
   ),
   card("Mask", maskState(turns.at(-1).mask)),
-  card("Turns", legend(["cached", "recomputed", "new"]), bars(turns)),
+  card("Turns",
+    el("p", { class: "actions" }, choices("only", { "": "All turns", misses: "Only misses" })),
+    legend(["cached", "recomputed", "new"]),
+    bars(turns, only === "misses" ? turns.filter((turn) => turn.miss) : turns)),
 ];
 
-function bars(turns) {
+function bars(turns, shown) {
   const prompt = ({ tokens }) => ({ cached: tokens.cached, recomputed: tokens.recomputed, new: tokens.new });
   const size = ({ tokens }) => tokens.cached + tokens.new + tokens.recomputed;
   const longest = Math.max(...turns.map(size));
-  return table(
-    ["Turn", "Prompt", ">Tokens", ">First token", ">Tools", "Miss"],
-    turns.map((turn) => [
+  return shown.length === 0 ? hint("No turn has missed.") : table(
+    ["Turn", "Prompt", ">Tokens", ">First token", ">Tools", ">At", "Notes"],
+    shown.map((turn) => [
       link("turn", turn.id, `Turn ${turn.number}`),
       bar(prompt(turn), longest),
       count(size(turn)),
       seconds(turn.first_token_s),
       `${turn.mask.allowed.length} of ${turn.mask.allowed.length + turn.mask.masked.length}`,
-      turn.miss && [code(turn.miss.cause), " ", turn.miss.where],
+      clock(turn.at),
+      notes(turn),
     ]),
   );
 }
+
+const notes = ({ miss, cut, hidden, changes }) => [
+  miss && [code(miss.cause), " ", miss.where],
+  cut && "cut",
+  hidden.length > 0 && "hidden step",
+  changes.some(({ kind }) => kind === "routed") && "on another backend",
+].filter(Boolean).map((note, at) => [at > 0 && "; ", note]);
 
 function composition({ composition, window, warnings }, healthy) {
   const rows = Object.entries(PARTS).map(([part, name]) => {
@@ -81,12 +107,14 @@ function lines(turns) {
     turns.length <= 60 && turns.map((turn, at) =>
       svg("circle", { cx: x(at), cy: y(turn.context[name]), r: 3 },
         svg("title", {}, `Turn ${turn.number}: ${name} ${percent(turn.context[name])}`)))));
+  const cuts = turns.map((turn, at) => turn.cut &&
+    svg("line", { class: "cut", x1: x(at), x2: x(at), y1: top, y2: bottom }, svg("title", {}, `Turn ${turn.number}: cut`)));
   return [
     svg("svg", { viewBox: "0 0 520 172", role: "img", "aria-label": "Usage and staleness by turn" },
-      grid, series,
+      grid, cuts, series,
       label(`turn ${turns[0].number}`, left, 168, "start"),
       label(`turn ${turns.at(-1).number}`, right, 168, "end")),
-    legend(["usage", "staleness"]),
+    legend(["usage", "staleness", ...(cuts.some(Boolean) ? ["cut"] : [])]),
     hint("Stale tokens are those that the last five replies didn't draw on."),
   ];
 }

@@ -1,23 +1,33 @@
 // The tenant's totals, the pool, the queue and the conversations.
 
-import { get } from "./api.js";
+import { address } from "./address.js";
+import { get, ROOT } from "./api.js";
 import {
-  bar, card, clock, code, columns, count, figures, hint, legend, link, percent, seconds, table,
+  bar, card, choices, clock, code, columns, count, counted, el, figures, hint, legend, link, offset, pages, percent,
+  ROWS, seconds, table,
 } from "./draw.js";
+import { listed } from "./failures.js";
 
-const MOST_ROWS = 200;
+const FAILURES = 3;
+const ORDERS = { "": "Latest", recomputed: "Most recomputed", slowest: "Slowest" };
 
 export const isLive = true;
-export const crumbs = () => [];
+export const crumbs = ({ tenant, has_keys }) => (has_keys ? [el("span", {}, tenant)] : []);
 
-export async function load() {
-  const [totals, list] = await Promise.all([get("overview"), get(`conversations?limit=${MOST_ROWS}`)]);
-  return { ...totals, ...list };
+export async function load(_, options) {
+  const { q = "", sort } = options;
+  const [totals, list, { failures }] = await Promise.all([
+    get("overview"),
+    get("conversations", { q, sort, limit: ROWS, offset: offset(options) }),
+    get("failures", { limit: FAILURES }),
+  ]);
+  return { ...totals, ...list, failures, q };
 }
 
 export const draw = (data) => [
+  data.tenants && card("Tenants", tenants(data)),
   figures(
-    ["Hit rate", percent(data.hit_rate), `${count(data.turns)} turns`],
+    ["Hit rate", percent(data.hit_rate), counted(data.turns, "turn")],
     ["Tokens saved", count(data.cached_tokens), `of ${count(data.prompt_tokens)}`],
     ["Recomputed", count(data.recomputed_tokens), "tokens"],
     ["First token", seconds(data.first_token_s.p50), `median; p95 ${seconds(data.first_token_s.p95)}`],
@@ -25,8 +35,23 @@ export const draw = (data) => [
   ),
   columns(card("Pool", pool(data.pool)), card("Waiting", waiting(data))),
   card("Causes of misses", misses(data.misses)),
-  card("Conversations", conversations(data)),
+  card("Failed requests", listed(data.failures),
+    data.failed > FAILURES && el("p", {}, link("failures", "", "See more"), ` of ${count(data.failed)}`)),
+  card("Conversations", data.turns === 0 && !data.q ? welcome(data) : conversations(data)),
 ];
+
+const tenants = ({ tenants, tenant: shown }) => table(
+  ["Tenant", ">Turns", ">Hit rate", ">Prompt tokens", ">Recomputed", ">Slowest first token", ">Failed"],
+  tenants.map(({ tenant, ...own }) => [
+    el("a", { href: address("", "", { tenant }), "aria-current": tenant === shown }, tenant),
+    count(own.turns),
+    percent(own.hit_rate),
+    count(own.prompt_tokens),
+    count(own.recomputed_tokens),
+    seconds(own.slowest_first_token_s),
+    count(own.failed),
+  ]),
+);
 
 const pool = (tokens) => [
   bar(tokens, tokens.running + tokens.leased + tokens.free),
@@ -37,7 +62,7 @@ const pool = (tokens) => [
 const waiting = ({ waiting, generating }) => [
   waiting.length > 0 && table(
     ["Conversation", "Turn", ">Tokens", ">For"],
-    waiting.slice(0, MOST_ROWS).map((run) => [
+    waiting.slice(0, ROWS).map((run) => [
       run.continues ? link("conversation", run.conversation, run.conversation) : run.conversation,
       run.continues ? "continues" : "cold",
       count(run.tokens),
@@ -59,19 +84,30 @@ const misses = (causes) =>
     ]),
   );
 
-const conversations = ({ conversations, total }) =>
-  total === 0 ? hint("Nothing has been served yet. Point an agent at this server, and it appears here.") : [
-    table(
-      ["Conversation", "Task", ">Turns", ">Hit rate", ">Recomputed", ">Window used", ">Last turn"],
-      conversations.map(({ id, title, metrics, context, updated }) => [
-        link("conversation", id, id),
-        title,
-        count(metrics.turns),
-        percent(metrics.hit_rate),
-        count(metrics.recomputed_tokens),
-        percent(context?.usage),
-        clock(updated),
-      ]),
-    ),
-    total > conversations.length && hint(`The latest ${conversations.length} of ${count(total)}.`),
-  ];
+const welcome = ({ has_keys }) => [
+  el("p", {}, "Nothing has been served yet. Point an agent at ", code(ROOT.href.slice(0, -1)), ", or try this:"),
+  el("pre", { class: "example" },
+    `curl ${ROOT}chat/completions -H 'Content-Type: application/json' \\\n`,
+    has_keys && `  -H "Authorization: Bearer $KEY" \\\n`,
+    `  -d '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 30}'`),
+];
+
+const conversations = ({ conversations, total, q }) => [
+  el("p", { class: "actions" },
+    el("input", { type: "search", name: "q", value: q, placeholder: "Id or task", "aria-label": "Search" }),
+    choices("sort", ORDERS)),
+  total === 0 ? hint("No conversation is found.") : table(
+    ["Conversation", "Task", ">Turns", ">Hit rate", ">Recomputed", ">Slowest", ">Window used", ">Last turn"],
+    conversations.map(({ id, title, metrics, context, updated }) => [
+      link("conversation", id, id),
+      title,
+      count(metrics.turns),
+      percent(metrics.hit_rate),
+      count(metrics.recomputed_tokens),
+      seconds(metrics.slowest_first_token_s),
+      percent(context?.usage),
+      clock(updated),
+    ]),
+  ),
+  pages(total),
+];

@@ -1,42 +1,15 @@
 """Images in planned prompts: on a hybrid model with random weights, and on one that really sees."""
 
-import base64
-import io
-
 import pytest
-from PIL import Image, ImageDraw, ImageFont
 from support.families import FAMILIES, stand_in
 from support.grammars import closed
 from support.http import PATHS, PROTOCOLS, body, eventually, forget_all, gauge, kept, send, window_of
+from support.pictures import part, picture, words
 
 pytestmark = pytest.mark.slow
 
 TOOLS = [{"name": name, "parameters": closed()} for name in ("look", "click")]
 OFF = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-def picture(colour, size=(256, 256), word=""):
-    file, image = io.BytesIO(), Image.new("RGB", size, colour)
-    ImageDraw.Draw(image).text((60, 200), word, "black", ImageFont.load_default(110))
-    image.save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def part(url, protocol="chat"):
-    if protocol == "messages":
-        return {
-            "type": "image",
-            "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]},
-        }
-    return (
-        {"type": "input_image", "image_url": url}
-        if protocol == "responses"
-        else {"type": "image_url", "image_url": {"url": url}}
-    )
-
-
-def words(text, protocol="chat"):
-    return {"type": "input_text" if protocol == "responses" else "text", "text": text}
 
 
 def looked(protocol, number, url):
@@ -114,6 +87,13 @@ class TestHybrid:
         )
         assert "served_plainly" in str(stock["warmline"]) and ours["warmline"]["changes"] == []
         assert ours["prompt_token_ids"] == stock["prompt_token_ids"]
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_an_image_is_served_after_a_request_with_it_was_refused(self, client, stream):
+        made = request("chat", "Refused", [picture("teal", word=str(stream), size=(256, 400))], stream=stream)
+        assert client.post(PATHS["chat"], json=made | {"temperature": -1}).status_code == 400
+        response = client.post(PATHS["chat"], json=made)
+        assert response.is_success and '"length"' in response.text and "error" not in response.text
 
     def test_a_swapped_image_is_never_served_from_the_cache(self, client):
         """Even if the client gives both the same uuid."""

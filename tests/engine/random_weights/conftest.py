@@ -1,12 +1,20 @@
 import os
+import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
+from support.browser import enter
 from support.relay import relaying
 from support.sdks import Sdks
 
 CONFIG = """
-planner = { ledger_mb = 16, responses_mb = 4, parents_mb = 8 }  # so that a soak fills them
-inspector = { memory_mb = 8 }
+server.operator_keys_file = "operator.keys"
+
+[tenants]
+team = { keys_file = "team.keys" }
+crowd = { keys_file = "crowd.keys" }
+idle = { keys_file = "idle.keys" }
+gateway = { keys_file = "gateway.keys", trust_kv_transfer = true }
 
 [machines.read_first]
 start = "unread"
@@ -24,7 +32,13 @@ url = "RELAY/v1"
 model = "tiny"
 api_key_env = "OTHER_KEY"
 
+[backends.slow]
+url = "RELAY/v1"
+model = "tiny"
+timeout_s = 5
+
 [routes.models]
+slow = "slow"
 strong = "other"
 hosted = "plain"
 """
@@ -43,13 +57,50 @@ def sdks(client):
 
 @pytest.fixture(scope="package")
 def client(start, random_model, relay, tmp_path_factory):
-    """Blocks of 32 tokens, 40,960 tokens in all, and two tenants. Its backends are itself, as tenant two."""
-    config = tmp_path_factory.mktemp("config") / "warmline.toml"
-    config.write_text(CONFIG.replace("RELAY", relay.url))
-    os.environ["OTHER_KEY"] = "two"
+    """Blocks of 32 tokens, 40,960 tokens in all. Its backends are itself, as the tenant of the key "two".
+
+    A named tenant's key is its name. Only a request with a `traceparent` is traced.
+    """
+    folder = tmp_path_factory.mktemp("config")
+    (folder / "warmline.toml").write_text(CONFIG.replace("RELAY", relay.url))
+    for name in ("operator", "team", "crowd", "idle", "gateway"):
+        (folder / f"{name}.keys").write_text(name)
     flags = (
         "--load-format dummy --served-model-name tiny --num-gpu-blocks-override 1281 --max-model-len 40000"
     )
-    with start(random_model, *flags.split(), "--config", str(config), "--api-key", "one", "two") as client:
-        relay.target = str(client.base_url)
+    flags += f" --api-key one two --otlp-traces-endpoint {relay.url}/v1/traces"
+    variables = "env OTHER_KEY=two OTEL_TRACES_SAMPLER=parentbased_always_off OTEL_BSP_SCHEDULE_DELAY=200"
+    variables += " OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf"
+    config = ["--config", str(folder / "warmline.toml")]
+    with start(random_model, *flags.split(), *config, under=variables.split()) as client:
+        relay.target, client.keys = str(client.base_url), folder
         yield client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        pytest.skip("chromium is not on PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def key():
+    return "one"
+
+
+@pytest.fixture
+def page(browser, client, key):
+    """It has been given the key. Nothing may come from elsewhere, and no script may fail."""
+    with browser.new_context() as context:
+        page, urls, errors = context.new_page(), [], []
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(str(client.base_url.join("/inspector")))
+        enter(page, key)
+        yield page
+        assert page.title() == "Warmline inspector" and not page.locator("main img, main script").count()
+        assert not errors and all(url.removeprefix("blob:").startswith(str(client.base_url)) for url in urls)

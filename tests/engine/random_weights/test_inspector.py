@@ -1,16 +1,15 @@
 """The inspector's routes, and its page in headless Chromium."""
 
 import json
-import os
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from secrets import token_hex
 from urllib.parse import quote
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
+from support.browser import enter, region
 from support.grammars import closed
 from support.http import PATHS, as_tenant, body, eventually, gauge, send
 
@@ -45,39 +44,6 @@ def traffic(client):
         ]
     known = client.get(f"{ROOT}/conversations/{quote(name, safe='')}").json()
     return name, replies, known
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def page(browser, client):
-    """It has been given the key. Nothing may come from elsewhere, and no script may fail."""
-    with browser.new_context() as context:
-        page, urls, errors = context.new_page(), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(str(client.base_url.join("/inspector")))
-        enter(page, "one")
-        yield page
-        assert page.title() == "Warmline inspector" and not page.locator("main img, main script").count()
-        assert not errors and all(url.removeprefix("blob:").startswith(str(client.base_url)) for url in urls)
-
-
-def enter(page, key):
-    page.get_by_label("API key").fill(key)
-    page.get_by_role("button", name="Open").click()
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def test_each_turn_has_the_engines_counts_and_the_exact_window(client, traffic, tokenizer):

@@ -3,6 +3,7 @@
 import json
 from secrets import token_hex
 
+import openai
 import pytest
 from support.grammars import closed
 from support.http import PATHS, PROTOCOLS, kept, one_call
@@ -60,6 +61,39 @@ def test_a_backends_fault_names_the_backend(client, relay, scripted, status, cau
     relay.scripted.append(scripted)
     response = client.post(PATHS["chat"], json=request("chat", "Hi", [], TOOLS, model="hosted"))
     assert response.status_code == status and cause in response.text and "two" not in response.text
+
+
+def chunk(delta, reason=None, index=0):
+    choices = [{"index": index, "delta": delta, "finish_reason": reason}]
+    return f"data: {json.dumps({'id': 'x', 'created': 1, 'model': 'm', 'choices': choices})}\n\n"
+
+
+BROKEN = {"index": 0, "id": "1", "function": {"name": "read", "arguments": '{"a": '}}
+
+
+@pytest.mark.parametrize(
+    ("chunks", "fields", "cause"),
+    [
+        ([chunk({"content": "a"}, "abort")], {}, "with 'abort'"),
+        ([chunk({"content": "a"}), chunk({}, "error")], {}, "with 'error'"),
+        ([chunk({"content": "a"}, "stop"), chunk({"content": "b"}, index=1)], {"n": 2}, "broke off"),
+        ([chunk({"content": "a"}, "stop")], {"n": 2}, "broke off"),
+        ([chunk({"tool_calls": [BROKEN]}, "tool_calls")], {}, "no JSON object"),
+    ],
+)
+def test_a_backends_stream_that_goes_wrong_ends_in_an_error(sdks, relay, chunks, fields, cause):
+    relay.scripted.append((200, "".join(chunks) + "data: [DONE]\n\n"))
+    with pytest.raises(openai.APIError, match=cause):
+        sdks.send("chat", request("chat", "Hi", [], TOOLS, model="hosted", **fields), stream=True)
+
+
+@pytest.mark.parametrize("piece", ["", ": keep-alive\n\n", chunk({})])
+def test_a_backend_that_writes_nothing_gets_heartbeats_and_then_its_timeout(client, relay, piece):
+    relay.scripted.append((200, [piece] * 120))
+    text = client.post(
+        PATHS["messages"], json=request("messages", "Hi", [], [], model="slow", stream=True)
+    ).text
+    assert 0 <= text.find("event: ping") < text.find("wrote nothing for 5 s")
 
 
 def test_a_stream_in_another_dialect(sdks, relay):

@@ -13,20 +13,28 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+from support.families import FAMILIES, seeing
 from support.grammars import closed
 from support.http import PATHS, PROTOCOLS, as_tenant, eventually, gauge, one_call
+from support.pictures import part, picture, words
 from support.reducing import source
-from support.sdks import Step, request
+from support.sdks import Sdks, Step, request
 
 pytestmark = pytest.mark.slow
 
 SECONDS = int(os.environ.get("SOAK", 20))
 AGENTS, KEYS, ROOT = 64, ("one", "two"), "/v1/warmline"
-TOOLS = [{"name": name, "parameters": closed()} for name in ("read_file", "run", "edit")]
+CONFIG = """
+planner = { ledger_mb = 16, responses_mb = 4, parents_mb = 8 }  # so that a soak fills them
+inspector = { memory_mb = 8 }
+"""
+PARAMETERS = closed(path={"enum": ["src/main.py", "src/tests/test_main.py"]})
+TOOLS = [{"name": name, "parameters": PARAMETERS} for name in ("read_file", "run", "edit")]
 EXTRAS = [
     {},
     {"cache_control": {"type": "ephemeral"}},
     {"warmline": {"context": {"window": 3000, "result_tokens": 200, "max_steps": 0}}},
+    {"warmline": {"volatile": ["^Branch: .*"]}},
     {"warmline": {"workspace": "soak", "tools": {"allow": ["r*"]}}},
 ]
 BAD = [
@@ -36,6 +44,26 @@ BAD = [
     {"model": "none"},
     {"tools": [7]},
 ]
+
+
+@pytest.fixture(scope="module")
+def client(start, tmp_path_factory):
+    """A model with random weights that takes images, and speculation."""
+    if not FAMILIES:
+        pytest.skip("the outside data is not in ../shared")
+    (config := tmp_path_factory.mktemp("soak") / "warmline.toml").write_text(CONFIG)
+    flags = (
+        "--load-format dummy --served-model-name tiny --max-model-len 16000 --api-key one two --speculate on"
+    )
+    flags += f" --num-gpu-blocks-override 1281 --mm-processor-cache-gb 0.02 --config {config}"
+    options = ["--default-chat-template-kwargs", '{"enable_thinking": false}']
+    with start(seeing(config.with_name("model")), *flags.split(), *options) as client:
+        yield client
+
+
+def with_image(protocol, made, url):
+    task = made["input" if protocol == "responses" else "messages"][0]
+    task["content"] = [words(task["content"], protocol), part(url, protocol)]
 
 
 def with_clock(protocol, made, text):
@@ -58,17 +86,25 @@ class Agent:
         self.started.append((self.key, name))
         protocol, extras, steps = draw.choice(PROTOCOLS), draw.choice(EXTRAS), []
         self.headers = as_tenant(self.key)["headers"] | {"x-session-id": name, "connection": "close"}
+        image = draw.random() < 0.3 and picture(f"#{token_hex(3)}", (64, 96))
         for turn in range(draw.randint(1, 8)):
             if time.monotonic() > self.deadline:
                 return
             task = f"{name} @notes.md\n{source(name, 300)}"
             made = request(
-                protocol, task, steps, draw.sample(TOOLS, 3), tokens=40, **extras | one_call(protocol)
+                protocol, task, steps, draw.sample(TOOLS, 3), tokens=80, **extras | one_call(protocol)
             )
-            made |= with_clock(protocol, made, f"It is 09:0{turn}.")
+            if image:
+                with_image(protocol, made, image)
+            made |= with_clock(
+                protocol, made, f"It is 09:0{turn}.\nBranch: {draw.choice(['main', 'fix', 'docs'])}"
+            )
             self.disturb(draw, name, PATHS[protocol], made)
-            reply = self.sdks.under(name, self.key).send(protocol, made, stream=draw.random() < 0.5)
-            self.counts["turns"] += 1
+            reply = self.sdks.under(name, self.key).send(protocol, made, stream := draw.random() < 0.5)
+            self.counts.update(["turns", *reply.kinds & {"text_floated", "served_plainly"}])
+            self.counts.update(
+                {"with an image": int(bool(image)), "streamed calls": len(reply.calls) if stream else 0}
+            )
             for id, tool, arguments in reply.calls:
                 steps.append(Step(id, tool, arguments, source(id, draw.choice([30, 300]))))
         if draw.random() < 0.5:
@@ -125,8 +161,8 @@ def settled(client, more=()):
     return gauge(client, "warmline_leases")
 
 
-def test_mixed_traffic_gives_no_5xx_and_leaks_nothing(client, sdks):
-    before, server = settled(client), psutil.Process(client.pid)
+def test_mixed_traffic_gives_no_5xx_and_leaks_nothing(client):
+    sdks, before, server = Sdks(client), settled(client), psutil.Process(client.pid)
     processes = [server, *server.children(recursive=True)]
     started, memory = [], []
     agents = [Agent(number, client, sdks, time.monotonic() + SECONDS, started) for number in range(AGENTS)]
@@ -137,10 +173,16 @@ def test_mixed_traffic_gives_no_5xx_and_leaks_nothing(client, sdks):
             memory.append([process.memory_info().rss >> 20 for process in processes])
         counts = sum((one.result().counts for one in working), Counter())
     left = settled(client, started)
+    counts["drafts"] = gauge(client, "vllm:spec_decode_num_draft_tokens_total")
     print(f"\n{dict(counts)}, leases {before} -> {left}, MB by process:\n{np.array(memory).T}")
 
     assert not [status for status in counts if isinstance(status, int) and status >= 500]
     assert counts["turns"] >= AGENTS and counts["disconnects"] and counts[400]
-    assert left <= before and gauge(client, "warmline_planner_faults_total") == 0
+    assert all(counts[kind] for kind in ("with an image", "streamed calls", "text_floated", "drafts"))
+    assert (
+        not counts["served_plainly"]
+        and left <= before
+        and gauge(client, "warmline_planner_faults_total") == 0
+    )
     growth = np.subtract(memory[-1], memory[10])  # of each process, in the second half
     assert growth.max() < (20 if SECONDS >= 1200 else 150)  # a short run is still filling the caches
