@@ -17,6 +17,8 @@ class Recorded(BaseModel):
     body: dict[str, Any]
     headers: dict[str, str] = Field(default_factory=dict)
     t: float | None = Field(default=None, ge=0, lt=1e10)  # when it was sent, in seconds from any start
+    seconds: float = Field(default=0, ge=0, lt=1e10)  # until its reply ended
+    output_tokens: int | None = Field(default=None, ge=0, le=1 << 20)
     tenant: str = ""
     conversation: str = ""
     line: int = 0

@@ -96,7 +96,7 @@ async def timed(client: httpx.AsyncClient, step: Step, body: Json, number: int, 
                 inner = event.get("response") or event.get("message") or event
                 if inner.get("error"):
                     return Sample(number, turn, error=str(inner["error"])[:300])
-                if not first and event.get("type") not in _EARLY:
+                if not first and not _says_nothing(event):
                     first = time.perf_counter() - start
                 usage |= {key: value for key, value in (inner.get("usage") or {}).items() if value}
     except httpx.TransportError as error:
@@ -104,6 +104,13 @@ async def timed(client: httpx.AsyncClient, step: Step, body: Json, number: int, 
     if not usage:
         return Sample(number, turn, error="the reply has no usage")
     return Sample(number, turn, first, *_counts(usage), seconds=time.perf_counter() - start)
+
+
+def _says_nothing(event: Json) -> bool:
+    """A heartbeat is no first token."""
+    choices = event.get("choices") or ()
+    is_empty = bool(choices) and not any(one.get("delta") or one.get("finish_reason") for one in choices)
+    return is_empty or event.get("type") in _EARLY
 
 
 def _counts(usage: Json) -> tuple[int, int, int]:

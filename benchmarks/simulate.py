@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -12,56 +12,98 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from matplotlib.figure import Figure
-from rich import box
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 
+from warmline.benchmarks import simulated
 from warmline.benchmarks.arguments import positive, seconds, show
-from warmline.benchmarks.traces import BLOCK, Setup, Trace, read_traces
+from warmline.benchmarks.hardware import CARDS, Hardware, card_named, hardware_for
+from warmline.benchmarks.inputs import files_in
+from warmline.benchmarks.traces import BLOCK, Figures, Setup, Trace, Traffic, read_traces
 from warmline.scheduler.settings import Settings
 
 POLICIES = ("stock", "best_cap", "small_steps", "longest_prefix", "cache_aware", "warmline", "unlimited")
 _CAPS = (0.8, 1.1, 1.5, 2.0)  # times as many conversations as fit in the cache
 _STEPS = (256, 512)  # tokens: stock, too, can hide prefill behind decoding
 _WINDOWS = (8, 32)  # waiting requests that vLLM's cache-aware admission sorts
-_SWEEP = (0.5, 0.75, 1, 1.5, 2, 3, 4)
+_TARGET_S = 5.0
 
-Figures = dict[str, float]
+RecordingReader = Callable[[Sequence[Path], str, Path | None], Traffic]  # files, model and config
 
 
-def run(argv: Sequence[str]) -> None:
-    args = _parser().parse_args(argv)
+def run(argv: Sequence[str], trace_recording: RecordingReader | None = None) -> None:
+    """Only the server's code can turn a recording into traces, so the command brings `trace_recording`."""
+    parser = _parser()
+    args = parser.parse_args(argv)
+    compares = args.conversations or args.policies or args.sweep
+    if args.first_token is not None and compares:
+        parser.error(
+            "--first-token finds the number of agents, so it takes no --conversations, --policies or --sweep"
+        )
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:
-        traces = read_traces(args.traces)[
-            {None: slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}[args.half]
-        ]
-        if not traces:
-            raise ValueError(f"{args.traces}: that half holds no trace")
-        runs = _sweep(traces, args) if args.sweep else _baselines(traces, args)
-        largest = max(turn.prompt + turn.output for trace in traces for turn in trace) + BLOCK
-        if (smallest := min(setup.kv_tokens for _, setup in runs)) < largest:
-            raise ValueError(
-                f"a cache of {smallest:,} tokens can't hold the largest request, which needs {largest:,}"
+        cost = Hardware()
+        if args.model or args.gpu or args.gpus > 1:
+            cost = hardware_for(args.model, card_named(args.gpu or "H100"), args.gpus)
+        traces = _traces(args, trace_recording)
+        stock = Setup(
+            "stock",
+            args.conversations or 32,
+            args.kv_tokens or cost.kv_tokens,
+            settings=Settings(max_wait_s=args.max_wait),
+            hardware=cost,
+        )
+        if args.first_token is not None or (traces.ours is not traces.stock and not compares):
+            target = _TARGET_S if args.first_token is None else args.first_token
+            results = _capacities(
+                traces, replace(stock, cpu_tokens=args.cpu_tokens or 0), target, args.percentile
             )
-        results = _best(traces, runs)
-        if args.sweep:
-            _plot(results, args.sweep)
+            table = simulated.capacities(results, stock, target, args.percentile)
+        else:
+            runs = _sweep(traces.stock, stock) if args.sweep else _baselines(traces.stock, stock, args)
+            table = simulated.comparison(results := _best(traces, runs))
+            if args.sweep:
+                simulated.plot(results, args.sweep)
     except (OSError, ValueError) as error:
         raise SystemExit(f"warmline: {error}") from None
     if args.json:
         print(json.dumps(results, indent=2))
     else:
-        show(_table(results))
+        show(table)
+
+
+def _traces(args: argparse.Namespace, trace_recording: RecordingReader | None) -> Traffic:
+    half = {None: slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}[args.half]
+    files = files_in(args.traces, ".json", ".jsonl")
+    if trace_recording and all(file.suffix.lower() != ".json" for file in files):
+        if not args.model:
+            raise ValueError(f"{args.traces}: a recording needs --model, whose tokenizer reads it")
+        traffic = Traffic(*(own[half] for own in trace_recording(files, args.model, args.config)))
+    else:
+        traffic = Traffic(traces := read_traces(args.traces)[half], traces)
+    if not traffic.stock:
+        raise ValueError(f"{args.traces}: that half holds no trace")
+    return traffic
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warmline simulate", description=__doc__)
     add = parser.add_argument
-    add("traces", type=Path, metavar="TRACE_DIR", help="a JSON file for each conversation")
-    add("--conversations", type=positive, default=32, help="at once (32)")
-    add("--kv-tokens", type=positive, default=430_000, help="in the cache (430000)")
+    add("traces", type=Path, metavar="PATH", help="a folder of traces (.json), or recordings (.jsonl)")
+    add("--model", help="a name on Hugging Face, or a folder; no weights are loaded (an 8B model)")
+    add("--gpu", metavar="NAME", help=f"{', '.join(CARDS)}, or GIB,TFLOPS,GB/S (H100)")
+    add("--gpus", type=positive, default=1, help="that the model is split over (1)")
+    add("--config", type=Path, metavar="FILE.toml", help="Warmline's settings, for planning a recording")
+    add(
+        "--first-token",
+        type=seconds,
+        metavar="S",
+        help="find how many agents fit within it (5, for a recording)",
+    )
+    add("--percentile", type=int, choices=[50, 90, 95, 99, 100], default=95, help="of turns that must (95)")
+    add("--conversations", type=positive, help="at once (32)")
+    add("--kv-tokens", type=positive, help="in the cache (what the card has room for, or 430000)")
     add("--cpu-tokens", type=positive, help="also run each policy with a CPU tier of this size")
     add(
         "--max-wait",
@@ -69,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         default=Settings.max_wait_s,
         help="Warmline's longest wait, in seconds (300)",
     )
-    add("--policies", nargs="+", choices=POLICIES, default=POLICIES, help="(all)")
+    add("--policies", nargs="+", choices=POLICIES, help="(all)")
     add("--half", choices=["even", "odd"], help="use every other trace, counting from 0")
     add(
         "--sweep",
@@ -89,10 +131,9 @@ def _working_set(traces: Sequence[Trace], conversations: int) -> float:
     return min(conversations, len(traces)) * own + shared
 
 
-def _baselines(traces: Sequence[Trace], args: argparse.Namespace) -> list[tuple[str, Setup]]:
-    stock = Setup("stock", args.conversations, args.kv_tokens, settings=Settings(max_wait_s=args.max_wait))
-    at_once = min(args.conversations, len(traces))
-    fitting = at_once * args.kv_tokens / _working_set(traces, at_once)
+def _baselines(traces: Sequence[Trace], stock: Setup, args: argparse.Namespace) -> list[tuple[str, Setup]]:
+    at_once = min(stock.conversations, len(traces))
+    fitting = at_once * stock.kv_tokens / _working_set(traces, at_once)
     caps = sorted({min(max(round(fitting * share), 1), at_once) for share in _CAPS})
     blocks = {block for trace in traces for turn in trace for block in turn.hashes}
     everything = BLOCK * len(blocks) + sum(turn.output + 2 * BLOCK for trace in traces for turn in trace)
@@ -103,9 +144,9 @@ def _baselines(traces: Sequence[Trace], args: argparse.Namespace) -> list[tuple[
         "longest_prefix": [replace(stock, policy="longest_prefix")],
         "cache_aware": [replace(stock, policy="cache_aware", window=window) for window in _WINDOWS],
         "warmline": [replace(stock, policy="warmline")],
-        "unlimited": [replace(stock, kv_tokens=max(everything, args.kv_tokens))],
+        "unlimited": [replace(stock, kv_tokens=max(everything, stock.kv_tokens))],
     }
-    runs = [(name, setup) for name in dict.fromkeys(args.policies) for setup in setups[name]]
+    runs = [(name, setup) for name in dict.fromkeys(args.policies or POLICIES) for setup in setups[name]]
     tiered = [
         (f"{name}+cpu", replace(setup, cpu_tokens=args.cpu_tokens))
         for name, setup in runs
@@ -114,28 +155,44 @@ def _baselines(traces: Sequence[Trace], args: argparse.Namespace) -> list[tuple[
     return runs + tiered if args.cpu_tokens else runs
 
 
-def _sweep(traces: Sequence[Trace], args: argparse.Namespace) -> list[tuple[str, Setup]]:
-    size, settings = _working_set(traces, args.conversations), Settings(max_wait_s=args.max_wait)
+def _sweep(traces: Sequence[Trace], stock: Setup) -> list[tuple[str, Setup]]:
+    size = _working_set(traces, stock.conversations)
     return [
-        (f"{policy}@{ratio:g}x", Setup(policy, args.conversations, round(size / ratio), settings=settings))
-        for ratio in _SWEEP
+        (f"{policy}@{ratio:g}x", replace(stock, policy=policy, kv_tokens=round(size / ratio)))
+        for ratio in simulated.SWEEP
         for policy in ("stock", "warmline")
     ]
 
 
-def _best(traces: Sequence[Trace], runs: list[tuple[str, Setup]]) -> dict[str, Figures]:
+def _best(traffic: Traffic, runs: list[tuple[str, Setup]]) -> dict[str, Figures]:
     """Of the runs that share a name, the one that ends first."""
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     results: dict[str, Figures] = {}
-    with ProcessPoolExecutor(min(len(runs), len(os.sched_getaffinity(0))), get_context("spawn")) as pool:
-        done = pool.map(partial(_simulate, traces), [setup for _, setup in runs])
-        for (name, setup), figures in zip(
-            runs, track(done, "Simulating", len(runs), console=Console(stderr=True)), strict=True
-        ):
-            if name not in results or figures["makespan_s"] < results[name]["makespan_s"]:
-                results[name] = figures | ({"cap": setup.cap} if setup.cap else {})
+    done = _in_parallel(_simulate, traffic, [setup for _, setup in runs])
+    for (name, setup), figures in zip(runs, done, strict=True):
+        if name not in results or figures["makespan_s"] < results[name]["makespan_s"]:
+            results[name] = figures | ({"cap": setup.cap} if setup.cap else {})
     return results
+
+
+def _capacities(traffic: Traffic, stock: Setup, target_s: float, percentile: int) -> dict[str, Figures]:
+    setups = [stock, replace(stock, policy="warmline")]
+    done = _in_parallel(partial(_capacity, target_s, percentile), traffic, setups)
+    return {setup.policy: figures for setup, figures in zip(setups, done, strict=True)}
+
+
+def _in_parallel(
+    work: Callable[[Sequence[Trace], Setup], Figures], traffic: Traffic, setups: list[Setup]
+) -> list[Figures]:
+    largest = max(turn.prompt + turn.output for own in traffic for trace in own for turn in trace) + BLOCK
+    if (smallest := min(setup.kv_tokens for setup in setups)) < largest:
+        raise ValueError(
+            f"a cache of {smallest:,} tokens can't hold the largest request, which needs {largest:,}"
+        )
+    traces = [traffic.ours if setup.policy == "warmline" else traffic.stock for setup in setups]
+    with ProcessPoolExecutor(min(len(setups), len(os.sched_getaffinity(0))), get_context("spawn")) as pool:
+        return list(
+            track(pool.map(work, traces, setups), "Simulating", len(setups), console=Console(stderr=True))
+        )
 
 
 def _simulate(traces: Sequence[Trace], setup: Setup) -> Figures:
@@ -145,43 +202,8 @@ def _simulate(traces: Sequence[Trace], setup: Setup) -> Figures:
         return Simulation(traces, setup).run()
 
 
-def _table(results: dict[str, Figures]) -> Table:
-    grid = Table(
-        "simulated",
-        "makespan (s)",
-        "ratio",
-        "turns an hour, all places full",
-        "prefilled",
-        "first token p50 / p99 / worst (s)",
-        box=box.MARKDOWN,
-    )
-    for name, own in results.items():
-        stock = results.get("stock" + "".join(name.partition("@")[1:]))
-        grid.add_row(
-            f"{name} ({own['cap']})" if "cap" in own else name,
-            f"{own['makespan_s']:,.0f}",
-            f"{stock['makespan_s'] / own['makespan_s']:.2f}x" if stock else "",
-            f"{own['turns_an_hour']:,.0f}",
-            f"{own['prefill_tokens'] / 1e6:.1f}M",
-            f"{own['ttft_p50_s']:.1f} / {own['ttft_p99_s']:.0f} / {own['ttft_max_s']:.0f}",
-        )
-    return grid
+def _capacity(target_s: float, percentile: int, traces: Sequence[Trace], setup: Setup) -> Figures:
+    with redirect_stdout(sys.stderr):
+        from warmline.benchmarks.capacity import capacity
 
-
-def _plot(results: dict[str, Figures], path: Path) -> None:
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    spans = {
-        name: [results[f"{name}@{ratio:g}x"]["makespan_s"] for ratio in _SWEEP]
-        for name in ("stock", "warmline")
-    }
-    for name, values in spans.items():
-        left.plot(_SWEEP, values, "o-", label=name)
-    gains = [stock / ours for stock, ours in zip(*spans.values(), strict=True)]
-    right.plot(_SWEEP, gains, "o-", color="C1")
-    for point in zip(_SWEEP, gains, strict=True):
-        right.annotate(f"{point[1]:.2f}", point, xytext=(-8, 7), textcoords="offset points")
-    left.legend()
-    left.set(title="Makespan (s), simulated", xlabel="working set / cache", ylim=(0, None))
-    right.set(title="Stock's makespan / Warmline's", xlabel="working set / cache", ymargin=0.15)
-    figure.savefig(path, dpi=110)
+        return capacity(traces, setup, target_s, percentile)

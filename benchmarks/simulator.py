@@ -11,15 +11,11 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 
 from warmline.benchmarks.cpu_tier import CpuTier
-from warmline.benchmarks.traces import BLOCK, Setup, Trace
+from warmline.benchmarks.traces import BLOCK, Setup, Trace, TraceTurn
 from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
 from warmline.scheduler.adapter import WarmlineScheduler
 from warmline.scheduler.hints import Hints
 
-# An 8B model on an H100.
-_STEP_S = 1e-3
-_FLOPS, _FLOPS_A_TOKEN, _FLOPS_ATTENDED = 5e14, 16e9, 524_288
-_BYTES_A_SECOND, _WEIGHT_BYTES, _TOKEN_BYTES = 3e12, 16e9, 128 << 10
 _HOST_BYTES_A_SECOND = 25e9
 
 
@@ -78,7 +74,9 @@ class Simulation:
         )
         if setup.window:
             self._scheduler.window = setup.window
-        self._tier = CpuTier(setup.cpu_tokens, _TOKEN_BYTES / _HOST_BYTES_A_SECOND, lambda: self.now)
+        self._tier = CpuTier(
+            setup.cpu_tokens, setup.hardware.token_bytes / _HOST_BYTES_A_SECOND, lambda: self.now
+        )
         if setup.cpu_tokens:
             self._scheduler.connector = self._tier
         self._due: list[tuple[float, int, int, float]] = []  # when, trace, turn, and since when it has waited
@@ -118,11 +116,22 @@ class Simulation:
         if self._outside and self._inside < (self._setup.cap or len(self._traces)):
             number, since = self._outside.popleft()
             self._inside += 1
-            heapq.heappush(self._due, (self.now, number, 0, since))
+            start = self._start_of(number)
+            heapq.heappush(self._due, (start, number, 0, since + start - self.now))
+
+    def _start_of(self, number: int) -> float:
+        return self.now
+
+    def _hashes(self, number: int, turn: TraceTurn) -> list[bytes]:
+        return turn.hashes
+
+    def _answered(self, wait: float) -> None:
+        self._waits.append(wait)
 
     def _send(self, number: int, index: int, since: float) -> None:
         turn, name = self._traces[number][index], f"{number}/{index}"
-        request = make_request(name, turn.prompt, turn.output, turn.hashes, BLOCK, self._hints(number, index))
+        hashes, hints = self._hashes(number, turn), self._hints(number, index)
+        request = make_request(name, turn.prompt, turn.output, hashes, BLOCK, hints)
         request.calls = turn.calls
         self._active[name], self._unanswered[name] = (number, index), since
         self._scheduler.add_request(request)
@@ -160,21 +169,20 @@ class Simulation:
         scheduler.update_from_output(step, output)
         for request in requests:
             if request.num_output_tokens and request.request_id in self._unanswered:
-                self._waits.append(self.now - self._unanswered.pop(request.request_id))
+                self._answered(self.now - self._unanswered.pop(request.request_id))
             if request.is_finished():
                 self._finish(request)
 
     def _seconds(self, requests: Sequence[Any], step: Any) -> float:
-        flops = context = 0.0
+        attended = context = 0.0
         for request in requests:
             end = request.num_computed_tokens
             start = end - step.num_scheduled_tokens[request.request_id]
             if end - start > 1 or end <= request.num_prompt_tokens:
                 self._prefilled += end - start
-            flops += (end - start) * (_FLOPS_A_TOKEN + _FLOPS_ATTENDED * (start + end) / 2)
+            attended += (end - start) * (start + end) / 2
             context += end
-        memory = (_WEIGHT_BYTES + _TOKEN_BYTES * context) / _BYTES_A_SECOND
-        return _STEP_S + max(flops / _FLOPS, memory)
+        return self._setup.hardware.step_s(step.total_num_scheduled_tokens, attended, context)
 
     def _finish(self, request: Any) -> None:
         number, index = self._active.pop(request.request_id)

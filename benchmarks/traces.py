@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from warmline.benchmarks.hardware import Hardware
 from warmline.benchmarks.inputs import files_in, read_json
 from warmline.scheduler.settings import Settings
 
@@ -13,6 +14,7 @@ BLOCK = 64
 MAX_PAUSE_S = 60.0
 MAX_OUTPUT = 600
 MAX_PROMPT = 2_000_000
+MAX_AGENTS = 1024  # where the search for a capacity ends
 
 
 class _Request(BaseModel, allow_inf_nan=False):
@@ -36,7 +38,7 @@ class TraceTurn:
 
     pause_s: float  # before it
     prompt: int
-    shared: int  # tokens of tool definitions, which all traces have in common
+    shared: int  # tokens of the head, which other conversations may have too
     output: int
     hashes: list[bytes]  # of the prompt's whole blocks
     calls: bool
@@ -44,6 +46,14 @@ class TraceTurn:
 
 
 Trace = list[TraceTurn]
+Figures = dict[str, float]
+
+
+class Traffic(NamedTuple):
+    """The same conversations, as stock vLLM and as Warmline would lay out their prompts."""
+
+    stock: list[Trace]
+    ours: list[Trace]
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,7 @@ class Setup:
     cpu_tokens: int = 0
     settings: Settings = field(default_factory=Settings)
     window: int | None = None  # of cache-aware admission
+    hardware: Hardware = field(default_factory=Hardware)
 
 
 def read_traces(folder: Path) -> list[Trace]:

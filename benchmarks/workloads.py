@@ -113,6 +113,7 @@ def _tool(area: str) -> Json:
 
 class _Message(BaseModel, extra="allow"):
     role: str
+    tool_calls: list[Json] | None = None
 
 
 class _Run(BaseModel):
@@ -155,8 +156,19 @@ def _runs(file: Path) -> list[Conversation]:
     tools = read_json(file.with_name("tools.json"), list[Json])
     conversations = []
     for number, run in enumerate(runs):
-        messages = [message.model_dump() for message in run.traj]
+        messages = _with_ids([message.model_dump(exclude_unset=True) for message in run.traj])
         ends = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
         name = f"{file.stem}-{number}"
         conversations.append([_named(name, {"messages": messages[:end], "tools": tools}) for end in ends])
     return conversations
+
+
+def _with_ids(messages: list[Json]) -> list[Json]:
+    """Some published runs leave out the calls' ids, without which stock vLLM refuses them."""
+    unanswered: list[str] = []
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            unanswered = [call.setdefault("id", f"call_{at}_{number}") for number, call in enumerate(calls)]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
+    return messages

@@ -20,7 +20,10 @@ _COMMANDS = {
     "bench": ("warmline.benchmarks.cli", "replay agent traffic against Warmline and stock vLLM"),
     "check": ("warmline.server.commands.check", "test what Warmline can do for a model, with no weights"),
     "explain": ("warmline.server.commands.explain", "show where and why recorded requests miss the cache"),
-    "simulate": ("warmline.benchmarks.simulate", "run traces through vLLM's scheduler on a virtual clock"),
+    "simulate": (
+        "warmline.server.commands.simulate",
+        "find how many agents fit on a card, or compare schedulers",
+    ),
 }
 # These time a part of the server from inside, and the other benchmarks reach it only over HTTP.
 _TIMINGS = {

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -46,6 +47,10 @@ class Recorder:
         async with aclosing(events):
             async for event in events:
                 if isinstance(event, End) and event.report:
+                    line |= {
+                        "seconds": round(max(time.time() - arrived, 0), 3),
+                        "output_tokens": event.usage.output,
+                    }
                     line |= {"conversation": event.report.conversation, "body": exchange.replayable()}
                     await on(self._writing, self._write, line)
                 yield event

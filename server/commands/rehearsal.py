@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from itertools import accumulate
+from typing import NamedTuple
 
 from warmline.benchmarks.inputs import Recorded
 from warmline.server.api.chat import Chat
@@ -44,6 +46,21 @@ class Rehearsed:
     volatile: str = ""  # a pattern that would have spared it the miss
 
 
+class Planned(NamedTuple):
+    """A recorded request's plan, unless it is refused, and the reply that it seems to have got."""
+
+    cost: Rehearsed
+    plan: Plan | None
+    reply: Message
+    planner: Planner
+
+
+def block_hashes(tenant: str, tokens: Sequence[int], block: int) -> list[bytes]:
+    """Of the whole blocks. Each stands for all the tokens up to its end."""
+    blocks = (repr(list(tokens[end - block : end])) for end in range(block, len(tokens) + 1, block))
+    return list(accumulate(blocks, digest, initial=digest(tenant)))[1:]
+
+
 class EndlessCache:
     """A prefix cache that never evicts."""
 
@@ -53,10 +70,10 @@ class EndlessCache:
 
     def serve(self, tenant: str, tokens: Sequence[int]) -> int:
         """How many of the tokens were cached. Afterwards all are."""
-        link, cached = digest(tenant), 0
-        for end in range(self._block, len(tokens) + 1, self._block):
-            link = digest(link, repr(list(tokens[end - self._block : end])))
-            cached = end if link in self._blocks and end < len(tokens) else cached
+        cached = 0
+        for count, link in enumerate(block_hashes(tenant, tokens, self._block), 1):
+            if link in self._blocks and count * self._block < len(tokens):
+                cached = count * self._block
             self._blocks.add(link)
         return cached
 
@@ -65,6 +82,12 @@ def rehearse(
     requests: Sequence[Recorded], template: Template, config: Config, prefix: PrefixMode | None, block: int
 ) -> Iterator[Rehearsed]:
     """With `prefix`, all requests are planned in that way, whatever they ask for."""
+    return (one.cost for one in planned(requests, template, config, prefix, block))
+
+
+def planned(
+    requests: Sequence[Recorded], template: Template, config: Config, prefix: PrefixMode | None, block: int
+) -> Iterator[Planned]:
     now = start = datetime(2026, 1, 1, 12)  # fixed, so that a template's own date is the same in every run
     can_mask = profile_of(template).format is not None
     planner = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
@@ -87,7 +110,7 @@ def rehearse(
             turn = replace(turn, volatile=tuple(exchange.options.volatile))
             plan = planner.plan(turn, resolve(turn, exchange.options.tools, config))
         except RequestError as refusal:
-            yield Rehearsed(refused=str(refusal))
+            yield Planned(Rehearsed(refused=str(refusal)), None, reply, planner)
             continue
         cached = cache.serve(turn.tenant, plan.tokens)
         miss = planner.miss(plan, cached)
@@ -95,7 +118,8 @@ def rehearse(
         lost = lost_tokens(miss) or (max(history // block * block - cached, 0) if _refloats(plan) else 0)
         diff = planner.difference(plan, miss)
         pattern = _suggestion(plan, miss) if miss and diff else ""
-        yield Rehearsed(len(plan.tokens), cached, history, miss, diff, plan.changes, "", lost, pattern)
+        cost = Rehearsed(len(plan.tokens), cached, history, miss, diff, plan.changes, "", lost, pattern)
+        yield Planned(cost, plan, reply, planner)
         issued = [call.proof for call in reply.calls if uses[call.id] == 1]
         planner.record(plan, Outcome(exchange.id, reply, (), False, cached, issued))
 

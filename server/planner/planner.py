@@ -148,6 +148,10 @@ class Planner:
             ),
         )
 
+    def head_tokens(self, plan: Plan) -> int:
+        """0 if the head's end can't be found."""
+        return self._offset(plan.prompt, plan.lineage, -1) if plan.prompt.spans else 0
+
     def _offset(self, prompt: Prompt, lineage: Lineage, index: int) -> int:
         """The tokens through a message: to the end of its text, or else to where the next text begins.
 

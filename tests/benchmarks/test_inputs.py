@@ -1,8 +1,11 @@
+import asyncio
 import json
+from types import SimpleNamespace
 
+import httpx
 import pytest
 
-from warmline.benchmarks import workloads
+from warmline.benchmarks import replay, workloads
 from warmline.benchmarks.bfcl import Question
 from warmline.benchmarks.quality import sign_test
 from warmline.benchmarks.replay import Sample
@@ -17,6 +20,30 @@ def test_tau_runs_become_one_request_for_each_reply(tmp_path):
     assert [[len(step.body["messages"]) for step in steps] for steps in workloads.replayed(tmp_path)] == [
         [2, 4]
     ]
+
+
+def test_a_runs_calls_get_the_ids_that_stock_vllm_needs(tmp_path):
+    calling = {"role": "assistant", "tool_calls": [{}, {"id": "own"}]}
+    run = [{"role": "user"}, calling, {"role": "tool"}, {"role": "tool"}, {"role": "assistant"}]
+    (tmp_path / "runs.jsonl").write_text(json.dumps({"traj": run}))
+    (tmp_path / "tools.json").write_text("[]")
+    _, calls, *results = workloads.replayed(tmp_path)[0][-1].body["messages"]
+    assert [call["id"] for call in calls["tool_calls"]] == [one["tool_call_id"] for one in results]
+
+
+def test_a_heartbeat_is_no_first_token(monkeypatch):
+    clock = SimpleNamespace(perf_counter=lambda: len(sent))
+    monkeypatch.setattr(replay, "time", clock)
+    sent, deltas = [], [{}, {}, {"content": "a"}, {"content": "b"}]
+
+    async def stream():
+        for delta in deltas:
+            sent.append({"choices": [{"delta": delta}], "usage": {"prompt_tokens": 1}})
+            yield f"data: {json.dumps(sent[-1])}\n\n".encode()
+
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, content=stream()))
+    client = httpx.AsyncClient(transport=transport, base_url="http://server")
+    assert asyncio.run(replay.timed(client, workloads.Step({}), {}, 0, 0)).first_token_s == 3
 
 
 def test_a_recordings_keys_are_not_sent_on(tmp_path):
@@ -69,7 +96,7 @@ def test_a_call_is_judged_as_bfcl_does():
     ("command", "cause"),
     [
         ("bench --replay missing.jsonl", "no such file"),
-        ("simulate .", "no .json file"),
+        ("simulate .", "no .json or .jsonl file"),
         ("serve --config missing.toml", "missing.toml"),
     ],
 )

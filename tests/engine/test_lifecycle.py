@@ -13,6 +13,7 @@ from support.reducing import source
 from support.sdks import Step, request
 
 from warmline.benchmarks import workloads
+from warmline.benchmarks.inputs import read_recording
 from warmline.benchmarks.servers import COMMANDS, started
 from warmline.server import cli
 
@@ -84,6 +85,7 @@ def test_a_recording_is_read_by_explain_and_bench(first, random_model, capsys):
     assert client.post(PATHS["chat"], json={}).status_code == 400
 
     assert [len(steps) for steps in workloads.replayed(file)] == [2, 2, 2]
+    assert all(line.seconds > 0 and line.output_tokens for line in read_recording(file))
     assert "Bearer" not in file.read_text() and file.stat().st_mode & 0o077 == 0
     cli.main(["explain", str(file), "--model", random_model, "--json"])
     explained = json.loads(capsys.readouterr().out)
@@ -139,6 +141,7 @@ def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(fi
         first.process.terminate()
         assert "stopping" in failure(endless)
     assert first.process.wait() == 0
+    assert not list((first.folder / "data").rglob("*.sqlite-*"))  # so a copy of the .sqlite files is whole
 
     with serve() as second, ExitStack() as stack:
         client = second.client

@@ -1,0 +1,76 @@
+"""`warmline simulate`, with the planner at hand to turn recordings into traces."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import median_low
+
+from warmline.benchmarks import simulate
+from warmline.benchmarks.inputs import Recorded, read_recording
+from warmline.benchmarks.traces import BLOCK, MAX_PAUSE_S, Trace, TraceTurn, Traffic
+from warmline.server.commands.rehearsal import Planned, block_hashes, planned
+from warmline.server.config import load_config
+from warmline.server.planner.template import Template
+
+_PAUSE_S = 2.0  # between lines that have no time
+_OUTPUT = 100  # tokens, if no reply's length is known
+
+
+def run(argv: Sequence[str]) -> None:
+    simulate.run(argv, traffic_of)
+
+
+def traffic_of(files: Sequence[Path], model: str, config_path: Path | None) -> Traffic:
+    """A file's lines that name no conversation are one. Raises ValueError or OSError."""
+    config = load_config(config_path)
+    read = [(file, one) for file in files for one in read_recording(file) if "count_tokens" not in one.path]
+    if not read:
+        raise ValueError(f"{files[0]}: no request in it asks for a reply")
+
+    from transformers import AutoTokenizer
+
+    template, requests = Template(AutoTokenizer.from_pretrained(model)), [one for _, one in read]
+    return Traffic(
+        _traces(read, planned(requests, template, config, "off", BLOCK)),
+        _traces(read, planned(requests, template, config, None, BLOCK)),
+    )
+
+
+def _traces(read: Sequence[tuple[Path, Recorded]], plans: Iterable[Planned]) -> list[Trace]:
+    traces = defaultdict[tuple[str, str | Path], Trace](list)
+    before: dict[tuple[str, str | Path], Recorded] = {}
+    places: dict[tuple[object, str], int] = {}  # in its trace, by a turn's lease
+    for (file, request), (cost, plan, reply, planner) in zip(read, plans, strict=True):
+        if plan is None:
+            raise ValueError(f"{file}, line {request.line}: {cost.refused}")
+        trace = traces[key := (request.tenant, request.conversation or file)]
+        written = [
+            reply.reasoning,
+            reply.text,
+            *(json.dumps([one.name, one.arguments]) for one in reply.calls),
+        ]
+        trace.append(
+            TraceTurn(
+                pause_s=_pause(before[key], request) if trace else 0,
+                prompt=len(plan.tokens),
+                shared=planner.head_tokens(plan),
+                output=request.output_tokens or len(planner.encoder.tokens("".join(written))),
+                hashes=block_hashes(request.tenant, plan.tokens, BLOCK),
+                calls=bool(reply.calls),
+                parent=places.get((key, plan.continues.lease)) if plan.continues else None,
+            )
+        )
+        before[key], places[key, plan.lease] = request, len(trace) - 1
+    # No later request shows a conversation's last reply.
+    usual = median_low(
+        [turn.output for trace in traces.values() for turn in trace if turn.output] or [_OUTPUT]
+    )
+    return [[replace(turn, output=turn.output or usual) for turn in trace] for trace in traces.values()]
+
+
+def _pause(before: Recorded, request: Recorded) -> float:
+    if before.t is None or request.t is None:
+        return _PAUSE_S
+    return min(max(request.t - before.t - before.seconds, 0), MAX_PAUSE_S)
