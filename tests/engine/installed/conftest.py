@@ -1,4 +1,4 @@
-"""Two servers outside the checkout: one installed from a wheel, and one from a git URL."""
+"""Two servers on one data folder, outside the checkout: installed from a wheel, and from a git URL."""
 
 import shutil
 import subprocess
@@ -13,6 +13,7 @@ from warmline.benchmarks.servers import running
 
 ROOT = Path(__file__).parents[3]
 FLAGS = "--load-format dummy --served-model-name tiny --num-gpu-blocks-override 1025 --max-model-len 24000"
+FLAGS += " --config shared.toml --data-dir data"
 
 
 @pytest.fixture(scope="package")
@@ -36,6 +37,7 @@ def replicas(tmp_path_factory, random_model):
     for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m Test"):
         run(f"git {command}", cwd=source)
     run("uv build --wheel --out-dir . source")
+    (folder / "shared.toml").write_text("store.shared = true")
     shutil.copy(ROOT / "overrides.txt", folder)
     origins = {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{source.as_uri()}"}
     with ExitStack() as stack:

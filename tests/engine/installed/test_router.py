@@ -1,34 +1,95 @@
-import asyncio
-import sys
+"""Two real replicas on one data folder, behind the docs' router."""
 
+import asyncio
+import json
+from collections import Counter
+
+import httpx
 import pytest
+from support.http import PATHS, body, gauge, kept, send
+from support.router import routing
 
 from warmline.benchmarks import workloads
-from warmline.benchmarks.replay import Load, connect, replay
-from warmline.benchmarks.servers import free_port, running
+from warmline.benchmarks.replay import Load, connect, replay, timed
 
 pytestmark = pytest.mark.slow
 
 
-def test_replicas_behind_the_router_keep_their_hits_and_outlast_each_other(replicas, tmp_path):
-    def hit_rate(url, midway=lambda: None):
-        made = workloads.disturbed(workloads.generated(8, 6, 1500, 50, "router"), "clock")
-        ticks = iter(range(len(made) * 6))
+@pytest.fixture(scope="module")
+def router(replicas, tmp_path_factory):
+    with routing([url for url, _ in replicas.values()], tmp_path_factory.mktemp("router")) as client:
+        yield client
 
-        async def run():
-            async with connect(url) as client:
-                return await replay(client, made, Load(1, 2), lambda: next(ticks) == 8 and midway())
 
-        samples, _ = asyncio.run(run())
-        assert [sample.error for sample in samples if sample.error] == []
-        return sum(sample.cached for sample in samples) / sum(sample.prompt for sample in samples)
+@pytest.fixture(scope="module")
+def each(replicas):
+    return [httpx.Client(base_url=url, timeout=600) for url, _ in replicas.values()]
 
-    urls = [url for url, _ in replicas.values()]
-    # A retry goes to the same replica until its circuit opens, so that must open before the retries run out.
-    flags = "--host 127.0.0.1 --policy consistent_hash --cb-failure-threshold 2"
-    flags += f" --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-    router = [sys.executable, "-m", "vllm_router.launch_router", *flags.split(), "--worker-urls", *urls]
-    with running(router, tmp_path / "router.log") as url:
-        alone = hit_rate(urls[0])
-        assert hit_rate(url) >= 0.95 * alone > 0.7
-        assert hit_rate(url, midway=replicas["git"][1]) > 0.7
+
+def hit_rate(samples):
+    assert [sample.error for sample in samples if sample.error] == []
+    return sum(sample.cached for sample in samples) / sum(sample.prompt for sample in samples)
+
+
+def test_each_recorded_client_keeps_its_replica_and_they_spread_out(router, each, data):
+    def served():
+        return [gauge(replica, "warmline_prompt_tokens_total") for replica in each]
+
+    async def replayed(url):
+        samples, places = [], []
+        async with connect(url) as client:
+            for file in sorted((data / "clients").glob("*.jsonl")):
+                before = served()
+                for line in map(json.loads, file.read_text().splitlines()):
+                    limit = "max_output_tokens" if "responses" in line["path"] else "max_tokens"
+                    made = line["body"] | {"model": "tiny", "stream": True, "cache_salt": url[-5:], limit: 1}
+                    made |= {"stream_options": {"include_usage": True}, "max_completion_tokens": None}
+                    step = workloads.Step(made, line["path"], line["headers"])
+                    samples.append(await timed(client, step, made, 0, 0))
+                places.append(tuple(now > then for now, then in zip(served(), before, strict=True)))
+        return hit_rate(samples), Counter(places)
+
+    alone, _ = asyncio.run(replayed(str(each[0].base_url)))
+    routed, places = asyncio.run(replayed(str(router.base_url)))
+    print(f"\nhit rate {routed:.1%}, against {alone:.1%} on one replica; conversations {[*places.values()]}")
+    assert places.keys() == {(True, False), (False, True)} and min(places.values()) >= places.total() / 3
+    assert routed >= 0.95 * alone > 0.7
+
+
+def test_a_chain_of_responses_and_its_forks_stay_with_their_cache(router):
+    for task in range(6):
+        first = router.post(PATHS["responses"], json=body("responses", f"{task}" + " word" * 500)).json()
+        second = send(router, "responses", body("responses", "Go on.", previous_response_id=first["id"]))
+        assert second.cached >= kept(first["usage"]["input_tokens"])
+        route = f"/v1/warmline/conversations/{second.report['conversation']}/fork"
+        assert router.post(route, json={"tasks": ["Count."], "max_tokens": 1}).is_success
+
+
+def test_what_one_replica_stores_the_other_finds(each):
+    one, two = each
+    file = "/v1/warmline/workspaces/desk/files/MEMORY.md"
+    one.put(file, content="Use tabs.")
+    assert two.get(file).text == "Use tabs." and two.delete("/v1/warmline/workspaces/desk").is_success
+    assert one.put(file, content="Use spaces.").is_success and two.get(file).text == "Use spaces."
+
+    first = one.post(PATHS["responses"], json=body("responses", " word" * 500)).json()
+    assert send(two, "responses", body("responses", "Go on.", previous_response_id=first["id"])).prompt > 500
+    assert (
+        two.delete(route := f"/v1/responses/{first['id']}").is_success and one.get(route).status_code == 404
+    )
+    message = one.post(
+        PATHS["messages"], json=body("messages", " word" * 500, thread={"type": "create"})
+    ).json()
+    thread = {"type": "continue", "previous_message_id": message["id"]}
+    assert send(two, "messages", body("messages", "Go on.", thread=thread)).prompt > 500
+
+
+def test_no_request_fails_when_a_replica_stops(router, replicas):
+    made = workloads.disturbed(workloads.generated(8, 6, 1500, 50, "router"), "clock")
+    ticks = iter(range(len(made) * 6))
+
+    async def run():
+        async with connect(str(router.base_url)) as client:
+            return await replay(client, made, Load(1, 2), lambda: next(ticks) == 8 and replicas["git"][1]())
+
+    assert hit_rate(asyncio.run(run())[0]) > 0.7
