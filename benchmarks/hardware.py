@@ -77,7 +77,11 @@ def _bare(name: str) -> str:
 
 def hardware_for(model: str | None, card: Card, count: int) -> Hardware:
     """On `count` cards, whose traffic with each other is not counted. Raises ValueError or OSError."""
-    sizes = _sizes(model, count) if model else {}
+    try:
+        sizes = _sizes(model, count) if model else {}
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{model}: its sizes can't be read from its config: {cause}") from None
     own = Hardware(**sizes)
     weights = own.weight_bytes + own.expert_bytes
     if (room := count * (_MEMORY_SHARE * card.gib * _GIB - _ACTIVATION_BYTES) - weights) <= 0:
@@ -111,24 +115,31 @@ def _sizes(model: str, count: int) -> dict[str, Any]:
     tables = 1 if getattr(text, "tie_word_embeddings", False) else 2
     bits = _bits(getattr(whole, "quantization_config", None) or {})
 
-    heads = text.num_attention_heads
-    width = _first(text, "qk_head_dim", "head_dim") or text.hidden_size // heads
-    if latent := _first(text, "kv_lora_rank"):  # each card holds all of it
-        layer_bytes = 2 * (latent + text.qk_rope_head_dim) * count
-    else:
-        layer_bytes = 4 * width * max(_first(text, "num_key_value_heads") or heads, count)
-    kinds = _first(text, "layer_types", "layers_block_type") or []
-    full = sum(kind in _WITH_HISTORY for kind in kinds) or text.num_hidden_layers
-    windows = kinds.count("sliding_attention") * (_first(text, "sliding_window") or 0)
+    kinds = _first(text, "layer_types", "layers_block_type") or [""] * text.num_hidden_layers
+    own = _first(text, "per_layer_config")  # of a model whose layers differ in shape
+    layers = [(kind, own[at] if own else text) for at, kind in enumerate(kinds)]
+    full = [one for kind, one in layers if kind in _WITH_HISTORY] or [one for _, one in layers]
+    sliding = [one for kind, one in layers if kind == "sliding_attention"]
     return {
         "flops_a_token": 2 * (dense + experts * share + embedding),
-        "flops_attended": 4 * heads * width * full,
+        "flops_attended": sum(4 * one.num_attention_heads * _width(one) for one in full),
         "weight_bytes": dense * (16 if bits == _BITS["mxfp4"] else bits) / 8 + 2 * tables * embedding,
         "expert_bytes": experts * bits / 8,
         "expert_share": share,
-        "token_bytes": layer_bytes * full,
-        "window_bytes": layer_bytes * windows,
+        "token_bytes": sum(_token_bytes(one, count) for one in full),
+        "window_bytes": sum(_token_bytes(one, count) * one.sliding_window for one in sliding),
     }
+
+
+def _width(layer: Any) -> int:
+    return int(_first(layer, "qk_head_dim", "head_dim") or layer.hidden_size // layer.num_attention_heads)
+
+
+def _token_bytes(layer: Any, count: int) -> int:
+    """Each card holds at least one head, and the whole of a latent."""
+    if latent := _first(layer, "kv_lora_rank"):
+        return int(2 * (latent + layer.qk_rope_head_dim) * count)
+    return int(4 * _width(layer) * max(_first(layer, "num_key_value_heads") or layer.num_attention_heads, count))
 
 
 def _first(config: Any, *names: str) -> Any:

@@ -59,6 +59,9 @@ def test_sizes_are_those_that_the_models_makers_give(sized):
 
     windowed = sized({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
     assert (windowed.token_bytes, windowed.window_bytes) == (18 * 2048, 18 * 2048 * 128)
+    assert sized({"model_type": "gemma4"}).window_bytes > 0  # its layers differ in shape
+    with pytest.raises(ValueError, match="its sizes can't be read"):
+        sized({"model_type": "mamba"})
     with pytest.raises(ValueError, match="87 GiB leave no room"):
         sized({"model_type": "mixtral"})
 
