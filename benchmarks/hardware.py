@@ -139,7 +139,9 @@ def _token_bytes(layer: Any, count: int) -> int:
     """Each card holds at least one head, and the whole of a latent."""
     if latent := _first(layer, "kv_lora_rank"):
         return int(2 * (latent + layer.qk_rope_head_dim) * count)
-    return int(4 * _width(layer) * max(_first(layer, "num_key_value_heads") or layer.num_attention_heads, count))
+    return int(
+        4 * _width(layer) * max(_first(layer, "num_key_value_heads") or layer.num_attention_heads, count)
+    )
 
 
 def _first(config: Any, *names: str) -> Any:

@@ -161,6 +161,7 @@ def run(argv: Sequence[str]) -> None:
     except (OSError, ValueError) as error:
         raise SystemExit(f"warmline: {error}") from None
     # outlines takes minutes over a free-form object, and can't read a schema with no type.
+    # llguidance refuses one that no value meets.
     questions = [question for question in by_name.values() if _is_plain(_tool(question).parameters)]
     if len(questions) < 100:
         raise SystemExit("warmline: the questions call fewer than 100 different tools")
@@ -192,7 +193,8 @@ def _tool(question: Question, suffix: str = "") -> Tool:
 
 def _is_plain(schema: Any) -> bool:
     parts = {"object": [*schema.get("properties", {"": {}}).values()], "array": [schema.get("items", {})]}
-    return "type" in schema and all(map(_is_plain, parts.get(schema["type"], ())))
+    is_unmeetable = schema.get("type") == "array" and "enum" in schema  # BFCL means its items
+    return "type" in schema and not is_unmeetable and all(map(_is_plain, parts.get(schema["type"], ())))
 
 
 def _measure(

@@ -1,5 +1,6 @@
 """Runs a job through vLLM's own Chat handler, whichever protocol it came in."""
 
+import asyncio
 import copy
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from contextlib import aclosing, contextmanager
@@ -80,7 +81,10 @@ class VllmEngine(engine.Engine):
             if job.tokens and handler.parser_cls is None and not request.use_beam_search:
                 proxy.handed = request.kv_transfer_params["prompt_token_ids"] = job.tokens[-_HANDED:]
             with _blaming_fields(job):
-                result = _checked(await handler.create_chat_completion(request, http_request))
+                result = await handler.create_chat_completion(request, http_request)
+                if (task := asyncio.current_task()) and task.cancelling():  # vLLM makes an error of that
+                    raise asyncio.CancelledError
+                _checked(result)
         return self._events(job, result, proxy)
 
     async def _within_window(self, job: Job) -> Job:
