@@ -1,5 +1,6 @@
 """What is cut, when, and at what cost."""
 
+import gc
 import random
 from dataclasses import replace
 
@@ -171,11 +172,15 @@ def test_a_full_store_gives_the_whole_prompt_while_that_fits_and_then_an_error(t
         agent.read(range(5, 9), 1000)
 
 
-def test_the_ledger_lets_go_of_what_was_cut(tmp_path):
+def test_the_ledger_lets_go_of_what_was_cut(tmp_path, request):
+    """The meter falls when garbage is collected, so each step does that. Freezing makes it quick."""
     agent, used = Reducing(tmp_path, window=3000), []
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
     for number in range(120):
         agent.step(source(number, 300), path=str(number))
         agent.served.clear()
+        gc.collect()
         used.append(agent.planner.ledger.meter.used)
     assert max(used[80:]) <= 1.2 * max(used[:40])
 
