@@ -7,7 +7,11 @@ import pytest
 
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
+    from hypothesis.internal.conjecture import providers
 
+    # It also draws the constants of whichever modules are loaded, so a seed alone doesn't fix the examples.
+    assert providers.is_local_module_file
+    providers.is_local_module_file = lambda path: False
     settings.register_profile(
         "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, as_tenant, body, eventually, send
+from support.http import PATHS, PROTOCOLS, as_tenant, body, eventually, send, written
 from support.reducing import source
 from support.sdks import Step, request
 
@@ -54,19 +54,19 @@ def first(serve):
 
 
 def stream(stack, client, protocol, tokens=39_000):
-    """The rest of a reply's lines, once the engine has begun it."""
+    """The rest of a reply's events, once the engine has begun it."""
     made = body(protocol, SECRET, tokens=tokens, ignore_eos=True, stream=True)
-    lines = stack.enter_context(client.stream("POST", PATHS[protocol], json=made)).iter_lines()
-    next(line for line in lines if "delta" in line)
-    return lines
+    events = written(stack.enter_context(client.stream("POST", PATHS[protocol], json=made)))
+    next(event for event in events if "delta" in str(event))
+    return events
 
 
-def last_event(lines):
-    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")][-1]
+def last_event(events):
+    return list(events)[-1]
 
 
-def failure(lines):
-    event = last_event(lines)
+def failure(events):
+    event = last_event(events)
     return event.get("response", event)["error"]["message"]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.agent import TEMPLATES
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, body, one_call, send
+from support.http import PATHS, PROTOCOLS, body, one_call, send, written
 from transformers import LlamaConfig, LlamaForCausalLM
 
 pytestmark = pytest.mark.slow
@@ -86,7 +86,7 @@ def test_a_reply_that_is_steered_in_mid_thought_goes_on_from_its_blocks(client):
     made = body("chat", "word " * 300, tokens=200, seed=3, prompt_cache_key="thought", stream=True)
     made |= {"min_tokens": 200, "bad_words": ["</think>"]}
     with client.stream("POST", PATHS["chat"], json=made) as response:
-        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        chunks = written(response)
         thought = [next(chunks)["choices"][0]["delta"].get("reasoning") for _ in range(70)]
         client.post("/v1/warmline/conversations/thought/steer", json={"message": "Stop."}).raise_for_status()
         first, second = list(chunks)[-1]["warmline"]["iterations"]

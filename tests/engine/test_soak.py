@@ -15,7 +15,7 @@ import psutil
 import pytest
 from support.families import FAMILIES, seeing
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, as_tenant, eventually, gauge, one_call
+from support.http import PATHS, PROTOCOLS, as_tenant, eventually, gauge, one_call, written
 from support.pictures import part, picture, words
 from support.reducing import source
 from support.sdks import Sdks, Step, request
@@ -125,7 +125,7 @@ class Agent:
                     "POST", path, json=made | {"stream": True}, headers=self.headers
                 ) as reply:
                     self.counts.update([reply.status_code, "disconnects"])
-                    next(line for line in reply.iter_lines() if line.startswith("data"))
+                    next(written(reply))
             case 4:
                 self.ask(
                     "POST", f"{ROOT}/conversations/{name}/fork", json={"tasks": ["a", "b"], "max_tokens": 4}

@@ -80,6 +80,15 @@ def send(client, protocol, request, **options):
     )
 
 
+def written(response):
+    """A stream's events as they come, without the heartbeats that a busy machine puts among them."""
+    is_heartbeat = False
+    for line in response.iter_lines():
+        if line.startswith("data: {") and not is_heartbeat:
+            yield json.loads(line[6:])
+        is_heartbeat = line == ": keep-alive" or (is_heartbeat and not line.startswith("data"))
+
+
 def one_call(protocol):
     """The fields that demand exactly one."""
     if protocol == "messages":

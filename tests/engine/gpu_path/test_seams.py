@@ -7,7 +7,7 @@ from secrets import token_hex
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.grammars import closed
-from support.http import PATHS, body, eventually, forget_all, gauge, kept, send, steered
+from support.http import PATHS, body, eventually, forget_all, gauge, kept, send, steered, written
 
 from warmline.benchmarks.inputs import read_recording
 
@@ -114,7 +114,7 @@ def test_a_steered_reply_goes_on_from_its_blocks(plain):
     key = token_hex(4)
     request = body("chat", text(500), tokens=60, min_tokens=60, stream=True, prompt_cache_key=key, seed=1)
     with plain.stream("POST", PATHS["chat"], json=request) as response:
-        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        chunks = written(response)
         for _ in range(35):
             next(chunks)
         route = f"/v1/warmline/conversations/{key}/steer"

@@ -1,8 +1,7 @@
-import json
 from secrets import token_hex
 
 import pytest
-from support.http import PATHS, PROTOCOLS, body, kept, send
+from support.http import PATHS, PROTOCOLS, body, kept, send, written
 
 from warmline.benchmarks import workloads
 
@@ -125,7 +124,7 @@ def test_both_vendors_diagnostics_name_the_change(client):
 def test_an_abandoned_stream_leaves_nothing_running(client):
     request = body("chat", text(4000), TOOLS, tokens=10_000, stream=True, ignore_eos=True)
     with client.stream("POST", PATHS["chat"], json=request) as response:
-        assert json.loads(next(response.iter_lines())[6:])["choices"]
+        assert next(written(response))["choices"]
     assert send(client, "chat", request | {"stream": False, "max_tokens": 200}).cached >= 4000
     metrics = client.get("/metrics").text.splitlines()
     assert next(line for line in metrics if line.startswith("vllm:num_requests_running")).endswith(" 0.0")

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 from support.browser import enter, region
 from support.grammars import closed
-from support.http import PATHS, as_tenant, body, eventually, gauge, send
+from support.http import PATHS, as_tenant, body, eventually, gauge, send, written
 
 pytestmark = pytest.mark.slow
 
@@ -125,8 +125,8 @@ def test_a_request_that_finds_no_room_is_shown_waiting_to_its_tenant_alone(page,
     long = body("chat", token_hex(4) + " word" * 21_000, tokens=18_000, ignore_eos=True, stream=True)
     with ThreadPoolExecutor(1) as thread:
         with client.stream("POST", PATHS["chat"], json=long) as running:
-            lines = running.iter_lines()
-            next(line for line in lines if line.startswith("data"))
+            chunks = written(running)
+            next(chunks)
             held = body("chat", token_hex(4) + " word" * 21_000, prompt_cache_key="held")
             reply = thread.submit(send, client, "chat", held)
             expect(region(page, "Waiting")).to_contain_text("held")

@@ -1,11 +1,10 @@
 """Steering on the real engine. A reply can't end before `min_tokens`, and the run after a steer soon does."""
 
-import json
 from secrets import token_hex
 
 import pytest
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, kept, steered
+from support.http import PATHS, PROTOCOLS, kept, steered, written
 from support.reducing import source
 from support.sdks import Step, request
 
@@ -47,7 +46,7 @@ def test_only_the_message_is_prefilled_and_the_next_turn_hits(client, sdks, toke
 
 def test_a_stream_is_steered_by_its_replys_id_and_by_its_own_tenant_alone(client, tokenizer):
     with client.stream("POST", PATHS["chat"], json=long_reply(tokenizer, "chat", stream=True)) as response:
-        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        chunks = written(response)
         route = f"/v1/warmline/conversations/{next(chunks)['id']}/steer"
         for _ in range(50):
             next(chunks)
