@@ -5,9 +5,12 @@ generators have, and the engine dies. `_sample` and `_bookkeeping_sync` are priv
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.v1.sample import thinking_budget_state
+from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -16,6 +19,7 @@ class Worker(CPUWorker):
     """vLLM's CPU worker, with a model runner that survives a seed."""
 
     def init_device(self) -> None:
+        thinking_budget_state.ThinkingBudgetStateHolder = _Budgets
         super().init_device()
         if not self.use_v2_model_runner:
             self.model_runner = _Runner(self.vllm_config, self.device)
@@ -32,6 +36,15 @@ def hold_to_masks(tokens: torch.Tensor, logits: torch.Tensor, drafts: Sequence[i
     is_forbidden = (tokens >= 0) & logits[rows, tokens.long()].isneginf()
     for request, at in reversed(is_forbidden.nonzero().tolist()):
         tokens[request, at], tokens[request, at + 1 :] = logits[rows[request, at]].argmax(), -1
+
+
+class _Budgets(thinking_budget_state.ThinkingBudgetStateHolder):
+    """In vLLM's, a request that moves into a finished one's row inherits its `thinking_token_budget`."""
+
+    def sync_batch(self, update: Any) -> None:
+        if update:
+            super().sync_batch(replace(update, moved=()))
+            process_dict_updates(self._state, replace(update, removed=(), added=()), lambda *_: None)
 
 
 class _Runner(CPUModelRunner):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,7 @@ def client(start, random_model, tokenizer, tmp_path_factory):
         "prompt_lookup_max": 2,
     }
     flags = "--kv-cache-memory-bytes 100000000 --tool-call-parser hermes --data-parallel-size 2"
+    flags += " --reasoning-parser qwen3"
     with start(str(model), *flags.split(), "--speculative-config", json.dumps(speculation)) as client:
         yield client
 
@@ -91,3 +93,21 @@ def test_a_reply_that_is_steered_in_mid_thought_goes_on_from_its_blocks(client):
         client.post("/v1/warmline/conversations/thought/steer", json={"message": "Stop."}).raise_for_status()
         first, second = list(chunks)[-1]["warmline"]["iterations"]
     assert thought[-1] and second["cached"] >= first["prompt"] + first["output"] - 32
+
+
+def test_a_thinking_budget_ends_no_thought_but_its_own(client, tokenizer):
+    end, rank = tokenizer.convert_tokens_to_ids("</think>"), {"X-data-parallel-rank": "0"}
+
+    def thinking(stack, tokens, **more):
+        made = body("chat", "Hi", tokens=tokens, min_tokens=tokens, seed=3, bad_words=["</think>"], **more)
+        made |= {"stream": True, "return_token_ids": True}
+        chunks = written(stack.enter_context(client.stream("POST", PATHS["chat"], json=made, headers=rank)))
+        next(chunks)
+        return (token for chunk in chunks for token in chunk["choices"][0].get("token_ids") or ())
+
+    with ExitStack() as stack:  # it spends its budget beside an earlier request
+        replies = thinking(stack, 60), thinking(stack, 20, thinking_token_budget=5)
+        assert [end in list(tokens) for tokens in replies] == [False, True]
+    with ExitStack() as stack:  # it ends within its budget, and a later request takes its row
+        earlier, later = thinking(stack, 150, thinking_token_budget=200), thinking(stack, 400)
+        assert end not in [*earlier, *later]
