@@ -73,15 +73,3 @@ def test_a_hybrid_model_on_a_cpu_is_refused_before_its_engine_would_die(choose, 
     monkeypatch.setattr("warmline.server.engine.speculation.HAS_TRITON", False)
     with pytest.raises(SystemExit, match="needs Triton"):
         choose("on", is_hybrid=True)
-
-
-def test_a_token_that_its_mask_forbids_never_leaves_the_cpus_sampler():
-    import torch
-
-    from warmline.server.engine.cpu_worker import hold_to_masks
-
-    logits = torch.tensor([[-torch.inf, 1, 2]]).repeat(7, 1)
-    logits[2] = torch.tensor([-torch.inf, 2, -torch.inf])
-    tokens = torch.tensor([[1, -1, -1], [1, 2, 0], [1, 1, -1]], dtype=torch.int32)
-    hold_to_masks(tokens, logits, [0, 2, 2])
-    assert tokens.tolist() == [[1, -1, -1], [1, 1, -1], [1, 1, -1]]

@@ -1,41 +1,42 @@
-"""vLLM's CPU worker, without a crash that any client could cause, and with masks that hold under drafts.
+"""vLLM's CPU worker, with some faults of its runner V1 mended. All that it replaces is private in vLLM."""
 
-After a chunk of a prefill, vLLM rewinds a seeded request's generator with a call that only CUDA's
-generators have, and the engine dies. `_sample` and `_bookkeeping_sync` are private in vLLM.
-"""
-
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from vllm.v1.sample import thinking_budget_state
+from vllm.v1.sample import rejection_sampler, thinking_budget_state
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class Worker(CPUWorker):
-    """vLLM's CPU worker, with a model runner that survives a seed."""
+    """vLLM's CPU worker, with the parts below in place of vLLM's."""
 
     def init_device(self) -> None:
         thinking_budget_state.ThinkingBudgetStateHolder = _Budgets
+        rejection_sampler.expand_batch_to_tokens = _for_each_draft
+        rejection_sampler.apply_top_k_top_p = _narrowed
         super().init_device()
         if not self.use_v2_model_runner:
             self.model_runner = _Runner(self.vllm_config, self.device)
 
 
-def hold_to_masks(tokens: torch.Tensor, logits: torch.Tensor, drafts: Sequence[int]) -> None:
-    """Ends a request's step at a token that its mask forbids, with the likeliest token in its place.
+def _for_each_draft(
+    values: torch.Tensor, ends: torch.Tensor, drafts: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """Each request's temperature, `top_k` or `top_p`, once for each of its drafts.
 
-    vLLM's check of drafts on a CPU now and then gives such a token, which would fail the request.
-    `tokens` has a row for each request, padded with -1, and `logits` one for each draft and one more.
+    vLLM's kernel for a CPU writes them to a copy, so drafts would be checked with whatever was in memory.
     """
-    sizes = torch.tensor(drafts) + 1
-    rows = ((sizes.cumsum(0) - sizes)[:, None] + torch.arange(tokens.shape[1])).clamp(max=len(logits) - 1)
-    is_forbidden = (tokens >= 0) & logits[rows, tokens.long()].isneginf()
-    for request, at in reversed(is_forbidden.nonzero().tolist()):
-        tokens[request, at], tokens[request, at + 1 :] = logits[rows[request, at]].argmax(), -1
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+
+
+def _narrowed(logits: torch.Tensor, top_k: torch.Tensor | None, top_p: torch.Tensor | None) -> Any:
+    """vLLM's ends the engine in a step that has a `top_k` and no drafts."""
+    return apply_top_k_top_p(logits, top_k, top_p) if len(logits) else logits
 
 
 class _Budgets(thinking_budget_state.ThinkingBudgetStateHolder):
@@ -48,6 +49,8 @@ class _Budgets(thinking_budget_state.ThinkingBudgetStateHolder):
 
 
 class _Runner(CPUModelRunner):
+    """After a chunk of a prefill, vLLM's rewinds a seed's generator in a way that only CUDA has, and dies."""
+
     def _sample(self, logits: Any, drafts: Any) -> Any:
         generators, discarded = self.input_batch.generators, self.discard_request_mask.np
         before = [
@@ -56,8 +59,6 @@ class _Runner(CPUModelRunner):
         output = super()._sample(logits, drafts)
         for generator, state in before:
             generator.set_state(state)
-        if drafts is not None:
-            hold_to_masks(output.sampled_token_ids, logits, drafts.num_draft_tokens)
         return output
 
     def _bookkeeping_sync(self, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.agent import TEMPLATES
 from support.grammars import closed
-from support.http import PATHS, PROTOCOLS, body, one_call, send, written
+from support.http import PATHS, PROTOCOLS, body, gauge, one_call, send, written
 from transformers import LlamaConfig, LlamaForCausalLM
 
 pytestmark = pytest.mark.slow
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 SCHEMA = closed(ones={"type": "array", "items": {"const": 1}, "minItems": 12, "maxItems": 12}) | {
     "required": ["ones"]
 }
+DRAFTS = "vllm:spec_decode_num_draft_tokens_total"
 TOOLS = [{"name": name, "parameters": SCHEMA, "strict": True} for name in ("read", "write")]
 
 
@@ -57,12 +58,7 @@ def asking(protocol, seed):
 def test_a_required_call_follows_the_reasoning_through_rejected_drafts(client, protocol):
     reply = send(client, protocol, asking(protocol, PROTOCOLS.index(protocol)) | one_call(protocol))
     assert reply.calls == [("read", {"ones": [1] * 12})] and not reply.text.strip()
-    drafts = [
-        line
-        for line in client.get("/metrics").text.splitlines()
-        if line.startswith("vllm:spec_decode_num_draft_tokens_total")
-    ]
-    assert sum(float(line.split()[-1]) for line in drafts) > 0
+    assert gauge(client, DRAFTS) > 0
 
 
 def test_reasoning_comes_back_apart_and_each_conversation_stays_on_its_rank(client):
@@ -93,6 +89,33 @@ def test_a_reply_that_is_steered_in_mid_thought_goes_on_from_its_blocks(client):
         client.post("/v1/warmline/conversations/thought/steer", json={"message": "Stop."}).raise_for_status()
         first, second = list(chunks)[-1]["warmline"]["iterations"]
     assert thought[-1] and second["cached"] >= first["prompt"] + first["output"] - 32
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 1e-9}])
+def test_drafts_are_checked_with_the_requests_own_sampling(client, narrowing):
+    """Either leaves only the likeliest token. With few tokens a reply repeats itself, and so has drafts."""
+
+    def tokens(**sampling):
+        made = body("chat", "Hi", tokens=60, allowed_token_ids=[*range(40, 48)], return_token_ids=True)
+        return client.post(PATHS["chat"], json=made | sampling).json()["choices"][0]["token_ids"]
+
+    greedy, before = tokens(temperature=0), gauge(client, DRAFTS)
+    assert tokens(temperature=0.7, **narrowing) == greedy and gauge(client, DRAFTS) > before
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"top_k": 3, "top_p": 0.9},
+        {"presence_penalty": 0.1, "frequency_penalty": 0.1, "repetition_penalty": 1.1},
+        {"logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1},
+        {"n": 2, "seed": 1, "min_tokens": 30, "bad_words": ["J"]},
+    ],
+)
+def test_any_sampling_is_served_in_steps_with_drafts_and_without(client, sampling):
+    made = body("chat", "Hi", tokens=30, allowed_token_ids=[*range(40, 48)], **sampling)
+    usage = client.post(PATHS["chat"], json=made).raise_for_status().json()["usage"]
+    assert usage["completion_tokens"] == 30 * sampling.get("n", 1)
 
 
 def test_a_thinking_budget_ends_no_thought_but_its_own(client, tokenizer):
