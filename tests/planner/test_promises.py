@@ -173,7 +173,6 @@ def assert_never_worse(family, seed, script, proves):
 
 
 def test_never_worse():
-    """Hypothesis also draws on the constants of whatever is imported, so its cases differ from run to run."""
     assert_never_worse("granite4", 59, [("roll", 0, 1, 0), ("swap", 0, 1, 1), ("reword", 0, 1, 0)], False)
     for seed in range(250):
         draw = random.Random(seed)
@@ -182,11 +181,20 @@ def test_never_worse():
         assert_never_worse(draw.choice(FAMILIES), seed, script, draw.random() < 0.5)
 
 
-@pytest.mark.xfail(strict=True, reason="a known gap: several edits of the head and the tools, with no proof")
-def test_never_worse_after_many_edits_with_no_proof():
-    script = [("redact", 0, 1, 19), ("drop tool", 0, 0, 6), ("replace", 0, 0, 8), ("roll", 0, 1, 18)]
-    script += [("add tool", 0, 0, 18), ("roll", 0, 1, 4), ("drop tool", 0, 1, 16)]
-    assert_never_worse("granite3", 491, script, False)
+@pytest.mark.xfail(strict=True, reason="with no proof, a turn can pay for an earlier saving")
+@pytest.mark.parametrize(
+    ("family", "seed", "script"),
+    [
+        ("smollm2", 2288, [("swap", 0, 0, 19), ("drop", 0, 0, 8)]),
+        (
+            "granite3",
+            491,
+            [("drop tool", 0, 0, 6), ("add tool", 0, 0, 18), ("roll", 0, 1, 4), ("drop tool", 0, 1, 16)],
+        ),
+    ],
+)
+def test_never_worse_once_kept_white_space_or_a_kept_order_has_to_go(family, seed, script):
+    assert_never_worse(family, seed, script, False)
 
 
 @settings(max_examples=60)
