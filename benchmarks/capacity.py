@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from warmline.benchmarks.simulator import Simulation
-from warmline.benchmarks.traces import BLOCK, MAX_AGENTS, Figures, Setup, Trace, TraceTurn
+from warmline.benchmarks.traces import BLOCK, MAX_AGENTS, Figures, Setup, Trace, TraceTurn, least_cache
 
 _ROUNDS = 2  # conversations for each agent
 _LEAST_TURNS = 200
@@ -29,7 +29,7 @@ class Crowd(Simulation):
         # Agents that began together would all be at their longest together.
         starts = [draw.uniform(0, self._duration(trace, setup)) for trace in copies[:agents]]
         left = setup.kv_tokens - round(agents * cost.window_bytes / cost.token_bytes)
-        if left < max(turn.prompt + turn.output for trace in traces for turn in trace) + BLOCK:
+        if left < least_cache(traces):
             raise _TooSlow
         super().__init__(copies, replace(setup, kv_tokens=left))
         self._starts, self._target_s, self._percentile = starts, target_s, percentile

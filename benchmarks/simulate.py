@@ -19,7 +19,7 @@ from warmline.benchmarks import simulated
 from warmline.benchmarks.arguments import positive, seconds, show
 from warmline.benchmarks.hardware import CARDS, Hardware, card_named, hardware_for
 from warmline.benchmarks.inputs import files_in
-from warmline.benchmarks.traces import BLOCK, Figures, Setup, Trace, Traffic, read_traces
+from warmline.benchmarks.traces import BLOCK, Figures, Setup, Trace, Traffic, least_cache, read_traces
 from warmline.scheduler.settings import Settings
 
 POLICIES = ("stock", "best_cap", "small_steps", "longest_prefix", "cache_aware", "warmline", "unlimited")
@@ -183,7 +183,7 @@ def _capacities(traffic: Traffic, stock: Setup, target_s: float, percentile: int
 def _in_parallel(
     work: Callable[[Sequence[Trace], Setup], Figures], traffic: Traffic, setups: list[Setup]
 ) -> list[Figures]:
-    largest = max(turn.prompt + turn.output for own in traffic for trace in own for turn in trace) + BLOCK
+    largest = max(map(least_cache, traffic))
     if (smallest := min(setup.kv_tokens for setup in setups)) < largest:
         raise ValueError(
             f"a cache of {smallest:,} tokens can't hold the largest request, which needs {largest:,}"

@@ -1,5 +1,6 @@
 """Traces of conversations with no text: sizes, pauses and block hashes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -69,6 +70,11 @@ class Setup:
     settings: Settings = field(default_factory=Settings)
     window: int | None = None  # of cache-aware admission
     hardware: Hardware = field(default_factory=Hardware)
+
+
+def least_cache(traces: Iterable[Trace]) -> int:
+    """The tokens that the largest request needs."""
+    return max(turn.prompt + turn.output for trace in traces for turn in trace) + BLOCK
 
 
 def read_traces(folder: Path) -> list[Trace]:

@@ -113,9 +113,8 @@ class LocalBackend:
         diagnosis = (
             await self._planning.run(turn.tenant, self._diagnose, turn, plan) if turn.compare_with else None
         )
-        health = self._planning.of(turn.tenant).submit(
-            self._assess, plan, request.window
-        )  # while the engine works
+        # It is assessed while the engine works.
+        health = self._planning.of(turn.tenant).submit(self._assess, plan, request.window)
         proxy = self._engine.proxy(job)
         run.conversation, run.has_begun = job.hints.conversation, proxy.has_begun
         run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)

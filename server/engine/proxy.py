@@ -43,17 +43,12 @@ class EngineProxy(Generation):
         self._client, self._hints, self._ranks, self._check = client, hints, ranks, check
         self._planned, self._table = planned, table
         self.with_images: Any = None  # the prompt, if it has any; the handler then has only its tokens
+        self.with_pixels: Callable[[], Awaitable[Any]] | None = None  # makes it with every image's data
         self.handed: list[int] | None = None  # the part of a planned prompt that the handler got, if not all
-        self.with_pixels: Callable[[], Awaitable[Any]] | None = (
-            None  # makes that anew, with every image's data
-        )
         self.in_thought: bool | None = None  # as in `Job`
         self.stops: StopStrings | None = None
         self.trace: Mapping[str, str] | None = None
-        self._read, self._text = (
-            0,
-            "",
-        )  # of an unstreamed reply: the characters that `stops` has had, and gave
+        self._read, self._text = 0, ""  # of an unstreamed reply: the characters `stops` has had, and gave
         self.report: Json = {}  # the scheduler's, on a request of the self-test
         self.generated: defaultdict[int, list[int]] = defaultdict(list)
         self.usage = Usage()

@@ -52,9 +52,7 @@ class _Rendering(NamedTuple):
     script: Script  # defused
     defused: list[str]
     text: str
-    pieces: Sequence[
-        Piece
-    ]  # kept alive, since only just after rendering is text sure to give the same tokens
+    pieces: Sequence[Piece]  # kept alive: only just after rendering is text sure to give the same tokens
 
 
 @dataclass(frozen=True)

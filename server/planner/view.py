@@ -68,9 +68,7 @@ class View:
     recitals: int = 0  # of its open tasks
     messages: Mapping[int, str] = field(default_factory=dict)  # by index, as last told, if not as rendered
     places: frozenset[Place] = frozenset()  # whose text floats in this conversation
-    floating: Mapping[bool, Floating] = field(
-        default_factory=dict
-    )  # as last told, by whether it is the head's
+    floating: Mapping[bool, Floating] = field(default_factory=dict)  # as last told; True is the head's
     moved: tuple[range, ...] = ()  # the characters of its first instructions that stand behind the tools
     # The last step of notes: the view without it, and the position of its notes.
     before: "View | None" = field(default=None, compare=False, repr=False)
