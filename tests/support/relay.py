@@ -26,8 +26,9 @@ class Handler(BaseHTTPRequestHandler):
             }
             response = httpx.post(self.server.target + self.path, json=body, headers=headers, timeout=600)
             status, text = response.status_code, response.text
-        self.send_response(status)
-        self.end_headers()
+        if status:  # or else it hangs before its headers
+            self.send_response(status)
+            self.end_headers()
         time.sleep(self.server.delay)
         with suppress(ConnectionError):
             for piece in [text] if isinstance(text, str) else text:

@@ -15,6 +15,7 @@ from warmline.server.cli import main
 pytestmark = pytest.mark.slow
 
 TOOLS = [{"name": name, "parameters": closed()} for name in ("read", "write")]
+BROKEN = {"index": 0, "id": "1", "function": {"name": "read", "arguments": '{"a": '}}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -44,8 +45,8 @@ def test_a_routed_conversation_has_its_workspace_and_its_forks_there(client, sdk
     assert result["usage"]["prompt_tokens_details"]["cached_tokens"] >= kept(reply.prompt)
 
 
-def answering(**message):
-    return json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+def answering(reason="stop", **message):
+    return json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": reason}]})
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,10 @@ def answering(**message):
         ((400, '{"error": "too hot"}'), 400, "too hot"),
         ((200, "<html>"), 502, "no Chat Completions reply"),
         ((200, answering(tool_calls=[{"id": "1", "function": {"name": "erase"}}])), 502, "called 'erase'"),
+        ((200, answering("abort", content="a")), 502, "with 'abort'"),
+        ((200, answering("error", content="a")), 502, "with 'error'"),
+        ((200, answering("tool_calls", tool_calls=[BROKEN])), 502, "no JSON object"),
+        ((200, '{"choices": []}'), 502, "broke off"),
     ],
 )
 def test_a_backends_fault_names_the_backend(client, relay, scripted, status, cause):
@@ -66,9 +71,6 @@ def test_a_backends_fault_names_the_backend(client, relay, scripted, status, cau
 def chunk(delta, reason=None, index=0):
     choices = [{"index": index, "delta": delta, "finish_reason": reason}]
     return f"data: {json.dumps({'id': 'x', 'created': 1, 'model': 'm', 'choices': choices})}\n\n"
-
-
-BROKEN = {"index": 0, "id": "1", "function": {"name": "read", "arguments": '{"a": '}}
 
 
 @pytest.mark.parametrize(
@@ -87,9 +89,11 @@ def test_a_backends_stream_that_goes_wrong_ends_in_an_error(sdks, relay, chunks,
         sdks.send("chat", request("chat", "Hi", [], TOOLS, model="hosted", **fields), stream=True)
 
 
-@pytest.mark.parametrize("piece", ["", ": keep-alive\n\n", chunk({})])
-def test_a_backend_that_writes_nothing_gets_heartbeats_and_then_its_timeout(client, relay, piece):
-    relay.scripted.append((200, [piece] * 120))
+@pytest.mark.parametrize(
+    ("status", "piece"), [(None, ""), (200, ""), (200, ": keep-alive\n\n"), (200, chunk({}))]
+)
+def test_a_backend_that_writes_nothing_gets_heartbeats_and_then_its_timeout(client, relay, status, piece):
+    relay.scripted.append((status, [piece] * 120))
     text = client.post(
         PATHS["messages"], json=request("messages", "Hi", [], [], model="slow", stream=True)
     ).text
