@@ -186,5 +186,5 @@ def test_mixed_traffic_gives_no_5xx_and_leaks_nothing(client):
         and left <= before
         and gauge(client, "warmline_planner_faults_total") == 0
     )
-    growth = np.subtract(memory[-1], memory[10])  # of each process, in the second half
-    assert SECONDS < 1200 or growth.max() < 20  # a short run is still filling the caches
+    growth = np.divide(memory[-1], memory[10])  # of each process, in the second half
+    assert SECONDS < 1200 or growth.max() < 1.03  # a short run is still filling the caches

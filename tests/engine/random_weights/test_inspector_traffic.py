@@ -94,6 +94,14 @@ def test_a_long_conversation_shows_its_cuts_and_misses_and_keeps_the_place(page,
     expect(rows(page, "Turns")).to_have_count(sum(bool(turn["miss"]) for turn in turns))
 
 
+def test_a_refresh_keeps_a_sideways_scroll(page):
+    visit(page, "conversation/long")
+    page.evaluate("document.styleSheets[0].insertRule('table { min-width: 3000px }')")
+    region(page, "Turns").evaluate("own => own.scrollLeft = 400")
+    refreshed(page)
+    assert region(page, "Turns").evaluate("own => own.scrollLeft") == 400
+
+
 def test_the_wait_for_a_summary_is_part_of_the_first_token(page, client):
     turns = client.get(f"{ROOT}/conversations/long?brief", **CROWD).json()["turns"]
     turn = max(turns, key=lambda turn: turn["wait"]["summary"])
