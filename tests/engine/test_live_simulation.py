@@ -1,14 +1,19 @@
-import httpx
+"""The simulator beside a live engine that has a pool of its own."""
+
 import pytest
 import xxhash
 
 from warmline.benchmarks import workloads
 from warmline.benchmarks.traces import Setup, TraceTurn
+from warmline.scheduler.returns import ReturnEstimator
 
 pytestmark = pytest.mark.slow
 
 BLOCK, POOL = 32, 32_768
 PAUSES = (7, 11, 17, 29, 41)  # uneven, so that some turns hit in full, some in part and some not at all
+FLAGS = "--load-format dummy --served-model-name tiny --num-gpu-blocks-override 1025 --max-model-len 24000"
+# A hold is learned from the clock, which the two don't share. Without holds, leases go oldest first in both.
+NO_HOLDS = "from warmline.scheduler.returns import ReturnEstimator\nReturnEstimator.hold_s = lambda *_: 0\n"
 
 
 def trace(client, steps, pause):
@@ -22,7 +27,7 @@ def trace(client, steps, pause):
     return turns
 
 
-def test_the_simulator_prefills_what_the_live_engine_does(replicas, monkeypatch):
+def test_the_simulator_prefills_what_the_live_engine_does(start, random_model, tmp_path, monkeypatch):
     from warmline.benchmarks import simulator
 
     order = []
@@ -33,16 +38,19 @@ def test_the_simulator_prefills_what_the_live_engine_does(replicas, monkeypatch)
             super()._send(number, index, since)
 
     monkeypatch.setattr(simulator, "BLOCK", BLOCK)
+    monkeypatch.setattr(ReturnEstimator, "hold_s", lambda *_: 0)
+    (tmp_path / "sitecustomize.py").write_text(NO_HOLDS)
     made = workloads.generated(len(PAUSES), 7, 700, 2500, "simulated")
-    with httpx.Client(base_url=replicas["wheel"][0], timeout=120) as client:
+    with start(random_model, *FLAGS.split(), under=["env", f"PYTHONPATH={tmp_path}"]) as client:
         traces = [trace(client, steps, pause) for steps, pause in zip(made, PAUSES, strict=True)]
         simulated = Watched(traces, Setup("warmline", len(made), POOL)).run()["prefill_tokens"]
         live = 0
         for number, index in order:
             step = made[number][index]
-            reply = client.post(step.path, json=step.body | {"max_tokens": 1, "cache_salt": "own"}).json()
+            reply = client.post(step.path, json=step.body | {"max_tokens": 1}).json()
             live += reply["usage"]["prompt_tokens"] - reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
+    print(f"\nprefilled {simulated:,.0f} simulated, {live:,} live")
     no_eviction = sum(turns[-1].prompt for turns in traces)
     no_cache = sum(turn.prompt for turns in traces for turn in turns)
     assert 1.1 * no_eviction < live < 0.9 * no_cache
