@@ -51,12 +51,12 @@ class _Budgets(thinking_budget_state.ThinkingBudgetStateHolder):
 class _Runner(CPUModelRunner):
     """After a chunk of a prefill, vLLM's rewinds a seed's generator in a way that only CUDA has, and dies."""
 
-    def _sample(self, logits: Any, drafts: Any) -> Any:
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
         generators, discarded = self.input_batch.generators, self.discard_request_mask.np
         before = [
             (generator, generator.get_state()) for row, generator in generators.items() if discarded[row]
         ]
-        output = super()._sample(logits, drafts)
+        output = super()._sample(*args, **kwargs)
         for generator, state in before:
             generator.set_state(state)
         return output
