@@ -6,12 +6,19 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
 from warmline.benchmarks.servers import COMMANDS, running
+
+NO_PLOT = "A plot needs matplotlib, which the extra `plot` installs."
+
+
+def can_plot() -> bool:
+    return find_spec("matplotlib") is not None
 
 
 def positive(text: str) -> int:

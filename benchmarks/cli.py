@@ -15,11 +15,19 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from warmline.benchmarks import report, workloads
-from warmline.benchmarks.arguments import add_server_options, positive, seconds, servers, show
+from warmline.benchmarks.arguments import (
+    NO_PLOT,
+    add_server_options,
+    can_plot,
+    positive,
+    seconds,
+    servers,
+    show,
+)
 from warmline.benchmarks.replay import Load, connect, replay
 from warmline.benchmarks.workloads import EVENTS, Conversation
 
-_SUITES = ("chat", "quality", "context", "scheduler", "front", "drafts")
+_SUITES = ("chat", "quality", "context", "scheduler", "front", "drafts", "planner", "masks", "steps")
 
 
 def run(argv: Sequence[str]) -> None:
@@ -50,8 +58,10 @@ def run(argv: Sequence[str]) -> None:
         name: {server: asdict(own) for server, own in row.items()} for name, row in results.items()
     }
     (args.out / "results.json").write_text(json.dumps(figures_json, indent=2) + "\n")
-    report.plot(results, args.out / "results.png")
-    console.print(f"Wrote {args.out / 'results.json'} and {args.out / 'results.png'}")
+    console.print(f"Wrote {args.out / 'results.json'}")
+    if can_plot():
+        report.plot(results, args.out / "results.png")
+    console.print(f"Wrote {args.out / 'results.png'}" if can_plot() else NO_PLOT)
     if not all(own.turns for row in results.values() for own in row.values()):
         raise SystemExit("warmline: a server refused a whole workload")
 
@@ -60,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="warmline bench",
         description="Replay agent traffic against stock vLLM and Warmline, and compare.",
-        epilog=f"Other benchmarks: warmline bench {{{','.join(_SUITES)},planner,masks,steps}} --help",
+        epilog=f"Other benchmarks: warmline bench {{{','.join(_SUITES)}}} --help",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 from rich.text import Text
@@ -90,6 +89,8 @@ def table(results: Results) -> Table:
 
 
 def plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
     panels = {
         "ttft_p50_s": "First token, median (s)",
         "prefill_tokens": "Tokens prefilled",

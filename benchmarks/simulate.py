@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import track
 
 from warmline.benchmarks import simulated
-from warmline.benchmarks.arguments import positive, seconds, show
+from warmline.benchmarks.arguments import NO_PLOT, can_plot, positive, seconds, show
 from warmline.benchmarks.hardware import CARDS, Hardware, card_named, hardware_for
 from warmline.benchmarks.inputs import files_in
 from warmline.benchmarks.traces import BLOCK, Figures, Setup, Trace, Traffic, least_cache, read_traces
@@ -40,6 +40,8 @@ def run(argv: Sequence[str], trace_recording: RecordingReader | None = None) -> 
         parser.error(
             "--first-token finds the number of agents, so it takes no --conversations, --policies or --sweep"
         )
+    if args.sweep and not can_plot():
+        parser.error(NO_PLOT)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
@@ -54,6 +53,8 @@ def comparison(results: dict[str, Figures]) -> Table:
 
 
 def plot(results: dict[str, Figures], path: Path) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
     spans = {

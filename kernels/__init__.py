@@ -1,3 +1,1 @@
 """Grammars as automata over tokens, and the code that masks logits with them. Never imports vLLM."""
-
-import warmline.kernels.aliases  # noqa: F401

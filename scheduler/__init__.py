@@ -1,3 +1,1 @@
 """Leases and admission as plain policy, and the adapters that put them into vLLM."""
-
-import warmline.kernels.aliases  # noqa: F401

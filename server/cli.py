@@ -25,10 +25,6 @@ _COMMANDS = {
         "find how many agents fit on a card, or compare schedulers",
     ),
 }
-# These time a part of the server from inside, and the other benchmarks reach it only over HTTP.
-_TIMINGS = {
-    ("bench", part): f"warmline.server.commands.time_{part}" for part in ("planner", "masks", "steps")
-}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,10 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
     try:
-        if timing := _TIMINGS.get((command, "".join(argv[1:2]))):
-            import_module(timing).run(argv[2:])
-        else:
-            import_module(_COMMANDS[command][0]).run(argv[1:])
+        import_module(_COMMANDS[command][0]).run(argv[1:])
     except KeyboardInterrupt:
         raise SystemExit(130) from None
 

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from warmline.kernels.aliases import MODULES
-
 ROOT = Path(__file__).parents[1]
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
@@ -21,9 +19,9 @@ FILES = {
 LAYERS = [
     "kernels",
     "scheduler",
-    "benchmarks",
     "server",  # its loose files: values
     *(f"server.{name}" for name in "masking planner context inspector backends serving api engine".split()),
+    "benchmarks",
     "server.commands",
     "server.cli",
 ]
@@ -77,10 +75,6 @@ def test_no_modules_or_folders_import_each_other():
             folders[FILES[module].parent] |= {FILES[name].parent for name in names} - {FILES[module].parent}
     for graph in (own, folders):
         assert len(list(TopologicalSorter(graph).static_order())) == len(graph)
-
-
-def test_nothing_imports_from_an_old_place():
-    assert not {name for module in FILES for name in imports(module)} & MODULES.keys()
 
 
 def test_only_the_engine_and_the_adapters_lead_to_vllm():

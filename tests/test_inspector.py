@@ -20,7 +20,7 @@ from warmline.server.turn import Tool
 
 def marks(server, served):
     snapshot = snapshot_of(served.plan, "", None)
-    cut = segments(snapshot.spans, snapshot.landmarks, server.planner.encoder.decode)
+    cut = segments(snapshot.spans, snapshot.marks, server.planner.encoder.decode)
     assert "".join(segment["text"] for segment in cut) == served.text
     return [(segment["change"]["kind"], segment["text"]) for segment in cut if segment["change"]]
 
@@ -52,7 +52,7 @@ def test_a_tools_mark_is_on_the_tool_and_not_on_its_name_in_the_users_text():
     agent.step()
     agent.tools.pop()
     snapshot = snapshot_of(agent.step().plan, "", None)
-    cut = segments(snapshot.spans, snapshot.landmarks, agent.server.planner.encoder.decode)
+    cut = segments(snapshot.spans, snapshot.marks, agent.server.planner.encoder.decode)
     (at,) = (at for at, segment in enumerate(cut) if segment["change"] and segment["text"] == "report")
     assert cut[at - 1]["text"].endswith('"name": "')
 

@@ -116,7 +116,7 @@ def test_a_lock_on_the_store_holds_up_no_plain_request_and_loses_no_route(tmp_pa
         )
         assert "route_kept" in {change.kind for change in later.report.changes}
         assert service._router._unwritten
-    service._router.remember(Turn((user("Other"),)), REPLY)
+    service._router.remember(Turn((user("Other"),)), REPLY).result()
     assert not service._router._unwritten
 
 
@@ -140,4 +140,4 @@ def test_a_warm_turn_is_rendered_once_even_with_reduction_and_notes(tmp_path, mo
     assert "lines_appended" in agent.step("ok").kinds
     whole = [args for args in renders if args[1][-1].role == "tool"]
     last = list(agent.service.records.accounts[""].turns.values())[-1]
-    assert len(whole) == 1 and last.landmarks.items
+    assert len(whole) == 1 and last.marks.items

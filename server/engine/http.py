@@ -1,15 +1,12 @@
 """The parts of vLLM's HTTP layer that our routes use."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
 from vllm.entrypoints.openai.completion.api_router import create_completion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
-from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
 
-from warmline.server.api.live import HEARTBEAT_S
 from warmline.server.api.tenants import tenant_of
 from warmline.server.api.transport import OwnRoute, read_json
 from warmline.server.engine.fields import confined
@@ -24,11 +21,6 @@ async def while_connected(request: Request, work: Callable[[], Awaitable[Respons
     """Cancels the work if the client leaves, and counts it on `/load`. The body must have been read."""
     handle = with_cancellation(load_aware_call(lambda *_: work()))
     return await handle(None, request) or Response(status_code=CLIENT_LEFT)
-
-
-def with_heartbeat(stream: AsyncIterator[str]) -> Any:
-    """Only for programs that were written before there was `LiveStream`."""
-    return with_sse_keep_alive(stream, HEARTBEAT_S)
 
 
 @router.post("/v1/completions")

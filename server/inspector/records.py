@@ -37,7 +37,7 @@ class Served:
     first_token_s: float | None
     mask: Json
     spans: Chain[TokenSpan] | None
-    landmarks: Chain[Mark] | None
+    marks: Chain[Mark] | None
     difference: Difference | None
     charge: Charge
     drafted: int = 0  # this and the rest are as in `Run`
@@ -173,9 +173,9 @@ class Records:
         last = conversation.turns[-1] if conversation.turns else None
         spans = marks = None
         if snapshot := run.snapshot:
-            before = (last.spans, last.landmarks) if last else (None, None)
+            before = (last.spans, last.marks) if last else (None, None)
             spans = rechain(before[0], snapshot.spans, self.meter, lambda one: 150 + 4 * len(one.tokens))
-            marks = rechain(before[1], snapshot.landmarks, self.meter, lambda _: 250)
+            marks = rechain(before[1], snapshot.marks, self.meter, lambda _: 250)
         allowed = dict.fromkeys(tool.name for tool in mask.tools)
         masked = [name for name in run.defined if name not in allowed]
         size = 4000 + 200 * len(report.changes) + 80 * (len(allowed) + len(masked)) + len(conversation.id)
@@ -188,7 +188,7 @@ class Records:
             first_token_s=sum(astuple(run.wait)) if run.wait else None,
             mask={"mode": mask.mode, "allowed": list(allowed), "masked": masked, "states": dict(mask.states)},
             spans=spans,
-            landmarks=marks,
+            marks=marks,
             difference=snapshot.difference if snapshot else None,
             charge=Charge(self.meter, size),
             drafted=run.drafted,

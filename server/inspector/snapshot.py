@@ -40,21 +40,12 @@ class Mark(NamedTuple):
     where: str
 
 
-class Landmark(NamedTuple):
-    """A change by its text. It is only for programs that were written before there was `Mark`."""
-
-    text: str
-    kind: str = ""
-    where: str = ""
-    in_order: bool = True
-
-
 @dataclass(frozen=True)
 class PromptSnapshot:
     """A prompt as the model saw it."""
 
     spans: list[TokenSpan]
-    landmarks: list[Mark]
+    marks: list[Mark]
     difference: Difference | None = None
 
 
@@ -121,16 +112,14 @@ def _changes(plan: Plan) -> Iterator[tuple[tuple[str, int | str], Change]]:
             yield ("history", index), Change(cast(ChangeKind, message.change), message.where)
 
 
-def segments(spans: Sequence[TokenSpan], landmarks: Sequence[Mark | Landmark], decode: Decode) -> list[Json]:
+def segments(spans: Sequence[TokenSpan], marks: Sequence[Mark], decode: Decode) -> list[Json]:
     """The window's text, cut where a change begins or ends."""
     texts = [decode(span.tokens) for span in spans]
     text, ends = "".join(texts), list(accumulate(map(len, texts)))
     written = list(accumulate(span.size for span in spans))
 
-    def placed(mark: Mark | Landmark) -> Mark:
+    def placed(mark: Mark) -> Mark:
         """An image or a generated reply reads otherwise than it was written, so count from a span's end."""
-        if isinstance(mark, Landmark):
-            return Mark(start := text.find(mark.text), start + len(mark.text), mark.kind, mark.where)
         places = ((bisect_left(written, place), place) for place in (mark.start, mark.end))
         start, end = (ends[at] - min(written[at] - place, len(texts[at])) for at, place in places)
         return mark._replace(start=start, end=end)
@@ -142,7 +131,7 @@ def segments(spans: Sequence[TokenSpan], landmarks: Sequence[Mark | Landmark], d
     ]
     cut: list[Json] = []
     position = 0
-    for start, end, kind, where in sorted([*map(placed, landmarks), *kept]):
+    for start, end, kind, where in sorted([*map(placed, marks), *kept]):
         if kind and start >= position:
             cut.append({"text": text[position:start], "change": None})
             cut.append({"text": text[start:end], "change": {"kind": kind, "where": where}})

@@ -128,7 +128,7 @@ def window(turn: Served, decode: Decode) -> Json | None:
     if turn.spans is None:
         return None
     return {
-        "segments": segments(unchain(turn.spans), unchain(turn.landmarks), decode),
+        "segments": segments(unchain(turn.spans), unchain(turn.marks), decode),
         "difference": turn.difference and asdict(turn.difference),
     }
 

@@ -40,7 +40,7 @@ class Encoder:
         self._pieces: WeakValueDictionary[tuple[str, ...], Piece] = WeakValueDictionary()
         shifty = {one.text for one in self._codec.controls.values() if one.is_shifty}
         self._starts = any_of(traits.frames - shifty)
-        self._ends, self._image_marks = any_of(traits.ends), any_of(traits.image_marks)
+        self._image_marks = any_of(traits.image_marks)
         is_safe = isinstance(self._codec, TokenCodec)  # its renderer never makes a control token of text
         self._frames = any_of(() if is_safe else traits.frames)
         self._frames_and_tags = any_of(() if is_safe else traits.frames | traits.tags)
@@ -112,11 +112,6 @@ class Encoder:
                 return tokens - min(len(self.tokens(text[position:])), len(piece.tokens))
             position -= len(text)
         return tokens
-
-    def reply_end(self, text: str, start: int) -> int | None:
-        """Only for programs that were written before a reply's end was found by rendering."""
-        match = self._ends.search(text, start)
-        return match.start() if match else None
 
     def plain_text(self, text: str) -> str:
         return str(defused(text, self._frames))

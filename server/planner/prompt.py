@@ -40,12 +40,6 @@ class Prompt:
         except RequestError:
             return {}
 
-    def offset_after(self, text: str, occurrence: int) -> int:
-        """Only for programs that were written before there were `spans`."""
-        text = text.strip()
-        holders = [index for index, piece in enumerate(self.pieces) if text and text in piece.text]
-        return sum(len(piece.tokens) for piece in self.pieces[: holders[occurrence] + 1 if holders else None])
-
 
 class _Rendering(NamedTuple):
     given: Script

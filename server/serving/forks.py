@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -56,7 +55,7 @@ class Result:
 class Forks:
     """The runner of forks, a few at a time for each conversation."""
 
-    def __init__(self, router: Router, thread: TenantThreads | ThreadPoolExecutor) -> None:
+    def __init__(self, router: Router, thread: TenantThreads) -> None:
         """`thread` is the store's."""
         self._router, self._thread = router, thread
         self._places: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
@@ -94,9 +93,7 @@ class Forks:
         self, point: ForkPoint, tasks: Tasks, text: str, caller: Caller, runs: list[Usage]
     ) -> Any:
         backend, tools = self._router.for_forks(point.turn), point.tools
-        thread = (
-            self._thread.of(point.turn.tenant) if isinstance(self._thread, TenantThreads) else self._thread
-        )
+        thread = self._thread.of(point.turn.tenant)
         turn, mask = await on(thread, _opening, point, tasks, text, backend)
         while True:
             left = tasks.max_tokens - sum(usage.output for usage in runs)

@@ -69,10 +69,7 @@ class Router:
             return turn
         return replace(turn, model=model, changes=(*turn.changes, Change(ChangeKind.ROUTE_KEPT, "model")))
 
-    def remember(self, turn: Turn, reply: Message) -> None:
-        self.remember_soon(turn, reply).result()
-
-    def remember_soon(self, turn: Turn, reply: Message) -> "Future[None]":
+    def remember(self, turn: Turn, reply: Message) -> "Future[None]":
         """It holds at once, and is written behind, so that no reply waits for the store."""
         marks = [*_id_marks(turn), _reply_mark(turn, len(turn.messages), reply)]
         labels = [digest(mark, self._place(turn.model)) for mark in marks]

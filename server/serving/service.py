@@ -121,7 +121,7 @@ class Service:
         # 6. Keep what the next turn will need.
         end = reply.end()
         if self._router.has_aliases:
-            self._router.remember_soon(turn, end.endings[0].message)
+            self._router.remember(turn, end.endings[0].message)
         end = await self._in(window, _closed, window, end)
         timeline.is_answered = True
         yield end

@@ -69,7 +69,7 @@ def test_a_route_outlives_a_restart_and_binds_no_other_conversation(
     tmp_path, messages, conversation, tenant, model
 ):
     first = Turn((user("Hi"),), (tool("a"),), model="strong", conversation="c")
-    router(tmp_path, models={"strong": "big"}).remember(first, REPLY)
+    router(tmp_path, models={"strong": "big"}).remember(first, REPLY).result()
     later = replace(first, messages=messages, model="local", conversation=conversation, tenant=tenant)
     assert router(tmp_path, models={"strong": "big"}).settled(later).model == model
     assert router(tmp_path, models={"strong": "small"}).settled(later).model == "local"

@@ -198,9 +198,6 @@ class Workspaces:
         with self.locked(path), closing(database), database.transaction() as db:
             yield db
 
-    def close(self, path: Path) -> None:
-        """Only for programs that were written when a file stayed open."""
-
     def _home(self, tenant: str) -> Path:
         """A tenant's id is its cache salt too, so the folder's name gives away only half."""
         return self._folder / (tenant[:32] or "default")
