@@ -1,7 +1,6 @@
 """Which backend gets what, and how many forks it gets at once."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -16,6 +15,7 @@ from warmline.server.reply import End, Ending, Usage
 from warmline.server.serving.fork_points import ForkPoint
 from warmline.server.serving.forks import Forks, Tasks
 from warmline.server.serving.routing import Router
+from warmline.server.threads import TenantThreads
 from warmline.server.turn import Message, Turn
 
 BACKENDS = {name: {"url": "http://127.0.0.1:1/v1", "model": name} for name in ("big", "small")}
@@ -78,7 +78,7 @@ def test_a_route_outlives_a_restart_and_binds_no_other_conversation(
 def test_a_conversation_runs_ten_forks_at_once_and_each_result_is_checked(tmp_path):
     backend = Echo()
     forks, tools = (
-        Forks(router(tmp_path, backend), ThreadPoolExecutor(1)),
+        Forks(router(tmp_path, backend), TenantThreads()),
         ServerTools(None, "", Sizes(len), 99, 1),
     )
     parent = ForkPoint("c", Turn((user("Hi"),)), REPLY, tools)
