@@ -13,10 +13,11 @@ from rich.table import Table
 from warmline.benchmarks import workloads
 from warmline.benchmarks.arguments import show
 from warmline.server.api.chat import Chat
+from warmline.server.backends.offline import OfflinePlanner
 from warmline.server.config import Config
 from warmline.server.engine.launch import CPU_MODEL, renderer_of
 from warmline.server.masking.policy import resolve
-from warmline.server.planner.plan import Limits, Outcome
+from warmline.server.planner.plan import Limits
 from warmline.server.planner.planner import Planner
 from warmline.server.turn import Message
 
@@ -39,14 +40,15 @@ def _measure(renderer: Any, steps: int) -> tuple[float, float, int]:
     """`renderer` is vLLM's. Each request is read anew, so no message's hash is left from the turn before."""
     config = Config()
     planner = Planner(renderer, Limits(1 << 22, 16), config.planner, can_mask=True)
+    offline = OfflinePlanner(planner)
     (conversation,) = workloads.generated(1, steps + _TIMED // 2 + 1, 0, _STEP - 40, "planner")
     stock, ours, any_length = [], [], replace(renderer.inner.default_chat_tok_params, max_total_tokens=None)
     for step in conversation[-_TIMED - 1 :]:
         turn = Chat(step.body, {}).turn
         start = time.perf_counter()
-        plan = planner.plan(turn, resolve(turn, config.tools, config))
+        plan = offline.plan(turn, resolve(turn, config.tools, config))
         planner.miss(plan, 0)
-        planner.record(plan, Outcome("", Message("assistant"), (), False, 0))
+        offline.record(Message("assistant"))
         plan.tokens.tolist()  # as vLLM takes them
         middle = time.perf_counter()
         renderer.inner.render_chat([step.body["messages"]], renderer.params(turn.tools, {}), any_length)

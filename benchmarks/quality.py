@@ -58,6 +58,8 @@ def run(argv: Sequence[str]) -> None:
         metavar="MODEL",
         help="compare these, weakest first: names that --url serves, or models to start in turn",
     )
+    ways = ["auto", "stable", "floating"]
+    parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="to set against off (all)")
     parser.add_argument("--tuning", action="store_true", help="other changing texts, to choose a wording on")
     parser.add_argument("--concurrency", type=positive, default=24)
     parser.add_argument(
@@ -95,8 +97,10 @@ def _arms(
     """Each server, and what is measured on it."""
     if not args.models:
         for server, context in servers(parser, args, flags):
-            own = [Arm(f"{server} {prefix}", prefix) for prefix in ("off", "stable")]
-            own.append(Arm(f"{server} floating", "stable", floats=True))
+            own = [
+                Arm(f"{server} {way}", way.replace("floating", "stable"), floats=way == "floating")
+                for way in ("off", *args.ways)
+            ]
             yield context, own if server == "warmline" else [Arm(server)]
     elif args.model or len(args.url or ()) > 1 or len(set(args.models)) < len(args.models):
         parser.error("--models takes distinct names, no --model, and one --url at most")
@@ -148,11 +152,13 @@ def sign_test(won: int, lost: int) -> float:
 
 
 def _table(arms: dict[str, list[Result]]) -> Table:
-    """Each arm is set against the one before it, case by case; floating text against the planner off."""
+    """Case by case, a way to plan is set against the planner off, and any other arm against the one before."""
     arms = {name: results for name, results in arms.items() if results}
-    rivals = {new: old for old, new in pairwise(arms)}
-    rivals |= {name: name.replace("floating", "off") for name in rivals if name.endswith(" floating")}
-    columns = [f"{name}: right (prefilled){', won / lost (p)' if name in rivals else ''}" for name in arms]
+    baselines = {new: old for old, new in pairwise(arms)}
+    baselines |= {
+        name: "warmline off" for name in baselines if name.startswith("warmline ") and name != "warmline off"
+    }
+    columns = [f"{name}: right (prefilled){', won / lost (p)' if name in baselines else ''}" for name in arms]
     grid = Table("task", "cases", *columns, box=box.MARKDOWN)
     tasks = {result.task for results in arms.values() for result in results}
     groups = {
@@ -162,15 +168,15 @@ def _table(arms: dict[str, list[Result]]) -> Table:
     }
     for task in sorted(tasks | groups):
         rows = {name: [one for one in results if one.task.startswith(task)] for name, results in arms.items()}
-        cells = [_cell(row, rows.get(rivals.get(name, ""))) for name, row in rows.items()]
+        cells = [_cell(row, rows.get(baselines.get(name, ""))) for name, row in rows.items()]
         grid.add_row(f"{task}: all" if task in groups else task, str(max(map(len, rows.values()))), *cells)
     return grid
 
 
-def _cell(row: list[Result], rival: list[Result] | None) -> str:
+def _cell(row: list[Result], baseline: list[Result] | None) -> str:
     cell = f"{sum(one.right for one in row)} ({sum(one.prefilled for one in row):,})".removesuffix(" (0)")
-    if row and rival:
-        pairs = [(old.right, new.right) for old, new in zip(rival, row, strict=True)]
+    if row and baseline:
+        pairs = [(old.right, new.right) for old, new in zip(baseline, row, strict=True)]
         won, lost = pairs.count((False, True)), pairs.count((True, False))
         cell += f", {won} / {lost} ({sign_test(won, lost):.2f})"
     return cell if row else ""

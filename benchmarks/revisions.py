@@ -1,16 +1,20 @@
 """Cases in which a text changes between two requests, and the reply has to go by the new one.
 
-The wordings of notes and of floating text are chosen on `TUNING`, and measured on `REPORTED`.
+The server's own measuring uses none of them. Choose a wording on `TUNING`, and report it on `REPORTED`.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from warmline.benchmarks.cases import GREETING, STATUS, Case, request, step, user
 from warmline.benchmarks.workloads import Json
 
 RULES = "You are a helpful assistant. Answer in one short sentence."
+_NICE = {"role": "assistant", "content": "What a good name for a dog."}
+_ANSWER = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
+_SAVE = {"type": "function", "function": {"name": "save", "description": "Save it.", "parameters": _ANSWER}}
 
 _DATES = [f"2026-04-{day:02}" for day in range(3, 25, 2)]
 _TIMES = [f"{9 + n // 3}:{(7 + 17 * n) % 60:02}" for n in range(11)]
@@ -69,6 +73,15 @@ def is_right(row: Row, old: str, new: str, reply: str) -> bool:
     return old.lower() not in reply.lower() and (bool(row.instead) or new.lower() in reply.lower())
 
 
+def _saves(row: Row, old: str, new: str, message: Json) -> bool:
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    return bool(calls) and calls[0]["name"] == "save" and is_right(row, old, new, calls[0]["arguments"])
+
+
+def _has(word: str, message: Json) -> bool:
+    return word in (message["content"] or "").lower()
+
+
 def revision_cases(rows: Sequence[Row]) -> Iterator[Case]:
     """Each is asked in a chat; some also in a tool loop, or with the text in the first message."""
     for number, (row, old, new) in enumerate(changes(rows)):
@@ -86,7 +99,19 @@ def revision_cases(rows: Sequence[Row]) -> Iterator[Case]:
             ask = user(f"First check that the service is up. Then answer this: {row.question}")
             loop = ask, *step("check_status", {}, "The service is up.")
             second = request(now, [STATUS], *loop, tool_choice="none")
-            yield case("in a tool loop", request(was, [STATUS], ask), second)
+            yield case("in a tool loop: say it", request(was, [STATUS], ask), second)
+            ask = user(
+                f"First check that the service is up. Then call save with the answer to: {row.question}"
+            )
+            second = request(now, [STATUS, _SAVE], ask, *loop[1:], max_tokens=48)
+            first, saves = request(was, [STATUS, _SAVE], ask), partial(_saves, row, old, new)
+            yield Case("in a tool loop: pass it on", first, second, saves, volatile=re.escape(texts[1]))
+        if row.task != _GONE and number % 5 > 2:
+            pet = _NAMES[(number + 5) % len(_NAMES)]
+            told = user(f"My dog is called {pet}."), _NICE
+            second = request(now, (), *GREETING, *told, user("What is my dog called?"), max_tokens=32)
+            first, recalls = request(was, (), *GREETING, told[0]), partial(_has, pet.lower())
+            yield Case("recall the chat", first, second, recalls, volatile=re.escape(texts[1]))
         if row.task != _GONE and number % 5 == 2:
             was_asked, asked = (user(f"{text}\n\nHello") for text in texts)
             second = request(RULES, (), asked, GREETING[1], user(row.question))

@@ -27,7 +27,10 @@ def free_port() -> int:
 
 @contextmanager
 def running(command: Sequence[str], log_path: Path, cwd: Path | None = None) -> Iterator[str]:
+    """It has also measured its rewrites: that takes the CPU, and each verdict changes its speed."""
     with started(command, log_path, cwd) as (url, _):
+        while _is_measuring(url):
+            time.sleep(1)
         yield url
 
 
@@ -57,6 +60,11 @@ def started(
             with suppress(ProcessLookupError):  # its workers, in the group that we made for it
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def _is_measuring(url: str) -> bool:
+    overview = httpx.get(f"{url}/v1/warmline/overview", trust_env=False, timeout=_STOP_S)
+    return overview.is_success and bool(overview.json()["rewrites"]["running"])
 
 
 def _is_healthy(url: str) -> bool:

@@ -23,7 +23,7 @@ from warmline.server.engine.launch import CPU_MODEL
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.formats import FORMATS
 from warmline.server.masking.policy import Mask
-from warmline.server.masking.rehearsal import sample_grammars
+from warmline.server.masking.warmup import sample_grammars
 from warmline.server.turn import Tool
 
 _TEXTS = ("src/app/main.py", "Run the tests", 'def f(x):\n    return "a" + x\n' * 3, "git status --short")
@@ -67,7 +67,7 @@ def _measure(
     """The seconds until the grammar is ready, which pass off the engine's thread, and those of each step."""
     compiler, guides = MaskCompiler(FORMATS["hermes"]), Guides(vocabulary)
     for grammar in sample_grammars(compiler, None):  # as a server does when it starts
-        guides.rehearse(grammar)
+        guides.warm_up(grammar)
     grammar = compiler.compile(Mask("auto", tuple(tools), 16, False)).grammar
     gc.freeze()  # as vLLM does with all that its start has made
     began = time.perf_counter()

@@ -38,7 +38,7 @@ Conversation = list[Step]
 
 
 def _named(name: str, body: Json) -> Step:
-    """A fixed history can't hold the server's own call ids, so a header proves its descent, as opencode's."""
+    """A fixed history can't hold the server's own call ids, so a header is its proof, as in opencode."""
     return Step(body | {"prompt_cache_key": name}, headers={"x-session-id": quote(name)})
 
 

@@ -65,7 +65,7 @@ class Guides:
         automaton.row(state)
         return Guide(automaton, state, stops)
 
-    def rehearse(self, grammar: Grammar) -> None:
+    def warm_up(self, grammar: Grammar) -> None:
         """Walks the vocabulary through a small grammar's lexemes, so that no later step has to."""
         automaton, state = self._enter(grammar, "")
         automaton.explore(state)

@@ -222,7 +222,8 @@ class WarmlineScheduler(Scheduler):
         return stats
 
     def _publish(self) -> None:
-        if self._gauges:
+        is_probing = self._hints and all(hints.is_probe for hints in self._hints.values())
+        if self._gauges and not is_probing:
             self._gauges.write(self.admission.figures())
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -241,6 +242,8 @@ class WarmlineScheduler(Scheduler):
                 prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
                 tool, pace = self._called_tool(request, hints), self._entries[request.request_id].pace_s
                 self.admission.finished(hints, prefix, tool, self._clock(), pace)
+        if hints.leaves_no_cache:
+            self._cache.discard(request)
         self.admission.leave(self._entries.pop(request.request_id))
         del self._hints[request.request_id]
         self._unmarked.pop(request.request_id, None)

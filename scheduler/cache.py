@@ -48,6 +48,11 @@ class Cache:
             return self.prefix(request, limit)
         return CachedPrefix(len(blocks) * block_tokens, [block.block_id for block in blocks])
 
+    def discard(self, request: Any) -> None:
+        """Uncaches the blocks that it alone holds. Once freed, those are used before any cached one."""
+        groups = self._manager.get_blocks(request.request_id).blocks
+        self._pool.evict_blocks({one.block_id for group in groups for one in group if one.ref_cnt == 1})
+
     def blocks_to_start(self, request: Any, cached_tokens: int, cached: Any) -> int:
         """The free blocks that a waiting request needs for its whole prompt, by vLLM's own reckoning."""
         computed = request.num_computed_tokens + cached_tokens

@@ -34,9 +34,10 @@ class Hints:
     markers: list[str] = field(default_factory=list)  # control tokens that the grammar may use
     covers_thinking: bool = False  # else the grammar starts when vLLM sees the reasoning end
     finite: bool = False  # the logits processor enforces the grammar, not the scheduler
-    is_probe: bool = False  # of the self-test: it is not counted, and the scheduler reports on it
+    is_probe: bool = False  # the server's own: it is not counted, and the scheduler reports on it
+    leaves_no_cache: bool = False  # its blocks are the first to be used again, so it evicts no client's
     checkpoints: list[int] = field(default_factory=list)  # tokens that must be reusable, but get no lease
-    rehearsals: list[Grammar] = field(default_factory=list)  # to go through before the grammar is built
+    warm_ups: list[Grammar] = field(default_factory=list)  # to go through before the grammar is built
 
     @classmethod
     def of(cls, request: Any) -> "Hints":

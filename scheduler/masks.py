@@ -69,8 +69,8 @@ class Masks:
         def build() -> GuideGrammar:
             stops = request.sampling_params.all_stop_token_ids
             try:
-                for sample in hints.rehearsals:
-                    self._guides.rehearse(sample)
+                for sample in hints.warm_ups:
+                    self._guides.warm_up(sample)
                 return GuideGrammar(self._guides.start(hints.grammar or "", stops, hints.prefill))
             except Exception:
                 logger.exception("A mask could not be built")  # vLLM drops the cause

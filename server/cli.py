@@ -49,7 +49,7 @@ def run(argv: Sequence[str]) -> None:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--prefix", choices=["off", "exact", "stable"], help="how far prompts may be changed (stable)"
+        "--prefix", choices=["off", "exact", "auto", "stable"], help="how far prompts may be changed (auto)"
     )
     parser.add_argument(
         "--speculate", choices=["auto", "on", "off"], help="draft tokens; auto, where that refuses no request"
@@ -63,7 +63,10 @@ def run(argv: Sequence[str]) -> None:
         help="Warmline's settings (TOML), or vLLM's flags (.yaml); give it twice for both",
     )
     parser.add_argument(
-        "--data-dir", type=Path, metavar="DIR", help="for workspaces, offloaded text and vLLM's compile cache"
+        "--data-dir",
+        type=Path,
+        metavar="DIR",
+        help="for workspaces, offloaded text, verdicts and compiled code",
     )
     parser.add_argument(
         "--record", type=Path, metavar="FILE.jsonl", help="add each served request, for explain and bench"

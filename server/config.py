@@ -1,5 +1,6 @@
 """Settings: the TOML file of `--config`, and the `warmline` field of a request."""
 
+import os
 import tomllib
 from functools import lru_cache
 from pathlib import Path
@@ -51,6 +52,7 @@ Pattern = Annotated[
     str, Field(min_length=1, max_length=1024), AfterValidator(lambda text: compiled(text) and text)
 ]
 Patterns = Annotated[list[Pattern], Field(max_length=32)]
+Placement = Literal["in_result", "after_result", "before_call"]  # of a note in a tool loop
 SpeculateMode = Literal["auto", "on", "off"]
 WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]  # empty for none
 
@@ -148,7 +150,7 @@ class PlannerSettings(Section):
     parents_mb: int = Field(default=256, gt=0)
     prefill_ahead: bool = True
     note_tokens: int = Field(default=4096, ge=0)
-    notes: Literal["before_call", "after_result"] = "before_call"
+    notes: Placement | None = None
     volatile: Patterns = Field(default_factory=list)
     refloat_tokens: int = Field(default=2048, ge=0)
 
@@ -230,7 +232,7 @@ class Routes(Section):
 class Config(Section):
     """The whole config file."""
 
-    prefix: PrefixMode = "stable"
+    prefix: PrefixMode = "auto"
     speculate: SpeculateMode = "auto"
     workspace: WorkspaceName = ""
     fork_tool: bool = False
@@ -312,6 +314,10 @@ def describe(error: ValidationError, root: str = "") -> str:
             place += f".{step}"
     text = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
     return ": ".join(filter(None, [place.lstrip("."), text.removeprefix("Value error, ")]))
+
+
+def data_folder(given: Path | None) -> Path:
+    return given or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "warmline")
 
 
 def load_config(path: Path | None) -> Config:

@@ -42,6 +42,7 @@ class Miss:
     cause: Cause
     where: str
     tokens: int
+    saved_by: tuple[str, ...] = ()  # rewrites that are off, and would have spared it
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ class Report:
 
     def json(self) -> Json:
         fields = asdict(self)
+        if self.miss and not self.miss.saved_by:
+            del fields["miss"]["saved_by"]
         iterations = [{"kind": one["kind"], **one["usage"]} for one in fields.pop("iterations")]
         return fields | ({"iterations": iterations} if iterations else {})
 

@@ -11,12 +11,12 @@ from typing import Any, Literal
 import xxhash
 
 from warmline.kernels.lazy import cached_property
-from warmline.server.changes import Change
+from warmline.server.changes import Change, ChangeKind
 
 Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Mode = Literal["auto", "required", "none"]
-PrefixMode = Literal["off", "exact", "stable"]
+PrefixMode = Literal["off", "exact", "auto", "stable"]
 
 _ERROR_TEXT = re.compile(
     r"\s*+(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b|[\w.]{1,80}(?:error|exception):"
@@ -74,12 +74,32 @@ class Image:
 
 
 @dataclass(frozen=True)
-class LastRun:
-    """What the scheduler knows a conversation's latest turn by."""
+class EarlierTurn:
+    """A turn that was served, as the ledger and the scheduler know it."""
 
-    lease: str
-    tokens: int  # in its prompt
-    was_planned: bool
+    lease: str = ""  # names its last run; empty if another server made that
+    tokens: int = 0  # in that run's prompt
+    rival: str = ""  # the lease of a branch that it may have replaced
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Which conversation a request belongs to. It is resolved once, in `server/history.py`."""
+
+    id: str = field(default_factory=lambda: f"conv_{token_hex(12)}")
+    parent: EarlierTurn | None = None  # the turn to build the prompt on
+    is_proven: bool = False  # the request provably continues the parent, so the parent's text may stay
+    continues: bool = False  # it is the parent's next turn or its retry, and takes over its lease
+    previous: EarlierTurn | None = None  # the latest turn that it resembles, by which a miss is explained
+    may_quote: bool = False  # `previous` can't be another conversation's, so a diff may show its text
+    rival: str = ""  # the lease of a branch that this turn may be replacing
+    secret: str = field(default_factory=lambda: token_hex(16))  # only proof hands it on
+    issued: frozenset[str] = frozenset()  # the request's ids that this server is known to have issued
+
+    def after(self, lease: str, tokens: int) -> "Conversation":
+        """Once a run has ended. What the server itself adds to that, such as a fork, continues it."""
+        run = EarlierTurn(lease, tokens, self.rival)
+        return Conversation(self.id, run, True, True, run, True, secret=self.secret, issued=self.issued)
 
 
 @dataclass(frozen=True)
@@ -134,6 +154,16 @@ class Message:
     @cached_property
     def identity(self) -> bytes:
         return digest(self.meaning, self.name, self.call_id, *(call.id for call in self.calls))
+
+    @property
+    def may_change(self) -> bool:
+        """Whether it may hold a client's state. Replies, results and what the server wrote are history."""
+        return self.role not in ("assistant", "tool") and self.change in ("", ChangeKind.HISTORY_SUMMARISED)
+
+    @property
+    def outline(self) -> bytes:
+        """Its identity, whatever state it holds."""
+        return digest(self.role, self.name, *self.urls) if self.may_change else self.identity
 
 
 @dataclass(frozen=True)
@@ -231,7 +261,7 @@ class Turn:
     choice: ToolChoice = ToolChoice()
     tenant: str = ""
     model: str = ""
-    conversation: str = ""  # the client's name for it
+    name: str = ""  # the client's name for its conversation
     prefix: PrefixMode = "stable"
     breakpoints: tuple[Breakpoint, ...] = ()
     prefill: bool = False  # the last message is the beginning of the reply
@@ -247,22 +277,23 @@ class Turn:
     cache_key: str = ""  # the `prompt_cache_key`, if the conversation has no other name
     user: str = ""  # a hash of what the request says of its end user
     cited: tuple[str, ...] = ()  # the ids of earlier replies that it names, oldest first
-    issued: frozenset[str] = frozenset()  # those of `ids` that this server is known to have issued
-    # Names its conversation, if the client didn't and it continues none.
-    new_id: str = field(default_factory=lambda: f"conv_{token_hex(12)}", compare=False)
+    conversation: Conversation = field(default_factory=Conversation, compare=False)
     images: Mapping[str, Image] = field(default_factory=dict, compare=False)  # by URL, once they are read
-    last_run: LastRun | None = None
     volatile: tuple[str, ...] = ()  # patterns of text that floats
 
     @property
     def session(self) -> str:
         """The name, if it is one conversation's alone. OpenAI tells clients to share a `prompt_cache_key`."""
-        return "" if self.cache_key else self.conversation
+        return "" if self.cache_key else self.name
 
-    @cached_property
-    def ids(self) -> frozenset[str]:
-        """All that may prove descent: of the replies that it cites, and of the calls in its history."""
-        return frozenset([*self.cited, *(call.proof for message in self.messages for call in message.calls)])
+    @property
+    def is_side(self) -> bool:
+        """Whether it may be a side request, such as one for a title, which comes under an agent's name."""
+        return not self.tools and len(self.history) <= 1
+
+    @property
+    def is_new(self) -> bool:
+        return not any(message.role == "assistant" for message in self.history)
 
     @cached_property
     def head(self) -> tuple[Message, ...]:

@@ -20,7 +20,8 @@ LAYERS = [
     "kernels",
     "scheduler",
     "server",  # its loose files: values
-    *(f"server.{name}" for name in "masking planner context inspector backends serving api engine".split()),
+    *(f"server.{name}" for name in "masking rendering planner context inspector backends".split()),
+    *(f"server.{name}" for name in "measuring serving api engine".split()),
     "benchmarks",
     "server.commands",
     "server.cli",
@@ -85,7 +86,15 @@ def test_only_the_engine_and_the_adapters_lead_to_vllm():
 
 
 def test_policy_leads_to_no_http():
-    policy = ("kernels", "scheduler", "server", "server.masking", "server.planner", "server.context")
+    policy = (
+        "kernels",
+        "scheduler",
+        "server",
+        "server.masking",
+        "server.rendering",
+        "server.planner",
+        "server.context",
+    )
     assert [module for module in FILES if package(module) in policy and reached(module) & HTTP] == []
 
 

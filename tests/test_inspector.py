@@ -13,6 +13,7 @@ from warmline.server.api.chat import Chat
 from warmline.server.api.recorder import Recorder
 from warmline.server.config import InspectorSettings
 from warmline.server.inspector import records, views
+from warmline.server.inspector.run import Run
 from warmline.server.inspector.snapshot import segments, snapshot_of
 from warmline.server.reply import End, Report, Usage
 from warmline.server.turn import Tool
@@ -30,8 +31,8 @@ def ending(conversation):
 
 
 def keep(kept, served, conversation):
-    turn = served.plan.lineage.turn
-    with kept.running(turn) as run:
+    turn = served.plan.request.turn
+    with kept.running(turn, Run()) as run:
         run.snapshot = snapshot_of(served.plan, "", None)
         kept.add(run, turn, served.mask, ending(conversation))
     return kept.accounts[""]

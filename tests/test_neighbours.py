@@ -19,9 +19,9 @@ from warmline.server.context.window import Window
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.formats import FORMATS
-from warmline.server.planner.codec import TokenCodec
-from warmline.server.planner.encoding import Encoder
 from warmline.server.planner.planner import Planner
+from warmline.server.rendering.codec import TokenCodec
+from warmline.server.rendering.encoding import Encoder
 from warmline.server.serving.service import Service
 from warmline.server.turn import Message, TooLong, Turn
 
@@ -110,10 +110,8 @@ def test_a_lock_on_the_store_holds_up_no_plain_request_and_loses_no_route(tmp_pa
     service.store.put("", [Text("so that the file exists")])
     with closing(sqlite3.connect(tmp_path / "store.sqlite")) as outside:
         outside.execute("BEGIN EXCLUSIVE")
-        asyncio.run(ask(service, "", conversation="c"))
-        later = asyncio.run(
-            ask(service, "", user("Hi"), REPLY, user("More"), conversation="c", model="strong")
-        )
+        asyncio.run(ask(service, "", name="c"))
+        later = asyncio.run(ask(service, "", user("Hi"), REPLY, user("More"), name="c", model="strong"))
         assert "route_kept" in {change.kind for change in later.report.changes}
         assert service._router._unwritten
     service._router.remember(Turn((user("Other"),)), REPLY).result()
@@ -135,7 +133,7 @@ def test_a_warm_turn_is_rendered_once_even_with_reduction_and_notes(tmp_path, mo
     agent.step("ok")
     agent.system += "\nBe kind."
     agent.step("ok")
-    write = type(renderer := agent.planner._renderer).write
+    write = type(renderer := agent.planner._prompter.template).write
     monkeypatch.setattr(type(renderer), "write", lambda *args: renders.append(args) or write(*args))
     assert "lines_appended" in agent.step("ok").kinds
     whole = [args for args in renders if args[1][-1].role == "tool"]

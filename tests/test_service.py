@@ -62,7 +62,7 @@ def test_the_runs_of_one_request_are_one_conversation_even_with_no_plan(tmp_path
 
 def test_a_side_request_leaves_the_agents_fork_point_alone(tmp_path):
     agent = Reducing(tmp_path, enabled=False)
-    agent.fields = {"conversation": "c"}
+    agent.fields = {"name": "c"}
     agent.step("ok")
     agent.system, agent.tools, agent.history = "Write a title.", [], agent.history[:1]
     agent.serve(Message("assistant", ("A title",)))
@@ -71,7 +71,7 @@ def test_a_side_request_leaves_the_agents_fork_point_alone(tmp_path):
 
 def test_forgetting_reaches_every_store_and_the_engine(tmp_path):
     agent = Reducing(tmp_path, enabled=False)
-    agent.fields, service = {"conversation": "c"}, agent.service
+    agent.fields, service = {"name": "c"}, agent.service
     agent.step("ok")
     assert asyncio.run(service.forget("", "c")) and agent.engine.released == ["c"]
     assert not service.records.accounts[""].turns and not asyncio.run(service.forget("", "c"))

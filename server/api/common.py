@@ -183,7 +183,7 @@ def identity(
     users.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
     given = sorted({json.dumps(user) for user in users if user not in (None, "")})
     return {
-        "conversation": name or cache_key or "",
+        "name": name or cache_key or "",
         "cache_key": "" if name else cache_key or "",
         "user": digest(*given).hex() if given else "",
     }

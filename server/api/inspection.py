@@ -39,6 +39,7 @@ async def overview(request: Request) -> Response:
     state, accounts = request.app.state, service_of(request).records.accounts
     shown = views.overview(_account(request), state.read_gauges(), state.block_tokens)
     shown |= {"tenant": state.tenants.names[_tenant(request)], "has_keys": state.tenants.has_keys}
+    shown["rewrites"] = state.measuring.json()
     if _is_operator(request):
         shown["tenants"] = [views.summary(accounts[one], name) for one, name in state.tenants.names.items()]
     return _answer(request, shown)

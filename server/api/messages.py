@@ -144,7 +144,7 @@ class Messages:
                 else {block["type"]: text}
             )
             if block["type"] == "thinking":
-                block["signature"] = self.id  # clients send it back, which proves their descent
+                block["signature"] = self.id  # clients send it back, which proves whose their request is
                 yield self._event("delta", delta={"type": "signature_delta", "signature": self.id})
             yield self._event("stop")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from contextlib import nullcontext
 
 from fastapi import HTTPException
 from starlette.datastructures import MutableHeaders
@@ -52,7 +53,8 @@ class AuthMiddleware:
                 MutableHeaders(scope=scope)["authorization"] = f"Bearer {key}"
             self._inside[tenant] += queues
             try:
-                await self._app(scope, _bounded(receive), send)
+                async with request.app.state.measuring.paused() if queues else nullcontext():
+                    await self._app(scope, _bounded(receive), send)
             finally:
                 self._inside[tenant] -= queues
 

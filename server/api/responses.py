@@ -13,7 +13,7 @@ from warmline.server.api.common import read, sse
 from warmline.server.api.responses_in import ResponsesRequest, item_id, seal, to_turn
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import Toolbox
-from warmline.server.planner.memory import unchain
+from warmline.server.memory import unchain
 from warmline.server.reply import CallPiece, Compacted, Delta, Diagnosis, End, Event, Start, Usage
 from warmline.server.shapes import without
 from warmline.server.turn import Call, Edits, Json, RequestError, Summarising

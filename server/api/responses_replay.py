@@ -6,7 +6,7 @@ from itertools import count
 from warmline.server.api.common import sse
 from warmline.server.api.responses import STREAMED
 from warmline.server.api.responses_store import Stored
-from warmline.server.planner.memory import unchain
+from warmline.server.memory import unchain
 from warmline.server.turn import Json, RequestError, digest
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from warmline.server.api.responses_store import ResponseStore, Stored
 from warmline.server.database import Database
-from warmline.server.planner.memory import Charge, Meter, extend, unchain
+from warmline.server.memory import Charge, Meter, extend, unchain
 from warmline.server.threads import TenantThreads
 from warmline.server.turn import Json
 

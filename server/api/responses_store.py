@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from warmline.server.planner.memory import Chain, Charge, Meter, extend
+from warmline.server.memory import Chain, Charge, Meter, extend
 from warmline.server.turn import Json, RequestError
 
 _PARSED = 3  # memory of parsed JSON for each character of its text

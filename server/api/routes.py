@@ -25,7 +25,7 @@ from warmline.server.api.truncation import shortened
 from warmline.server.backends.backend import Caller
 from warmline.server.reply import Event
 from warmline.server.timeline import Timeline
-from warmline.server.turn import Json, TooLong, Turn
+from warmline.server.turn import Conversation, Json, TooLong, Turn
 
 router = APIRouter(route_class=OwnRoute)
 
@@ -132,7 +132,8 @@ async def _count(request: Request, read: Callable[[Json], Count | InputTokens]) 
 
 
 def _turn(exchange: Exchange, request: Request) -> Turn:
-    turn = replace(exchange.turn, tenant=tenant_of(request), new_id=new_id("conv", request.headers))
+    fresh = Conversation(new_id("conv", request.headers))
+    turn = replace(exchange.turn, tenant=tenant_of(request), conversation=fresh)
     return (
         replace(turn, tools=()) if request.app.state.excludes_tools and turn.choice.mode == "none" else turn
     )

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from warmline.server.api.common import Shape, read
 from warmline.server.api.responses_store import ResponseStore
-from warmline.server.planner.memory import unchain
+from warmline.server.memory import unchain
 from warmline.server.shapes import without
 from warmline.server.turn import Json, RequestError
 

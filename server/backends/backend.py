@@ -8,10 +8,9 @@ from typing import Any, Protocol
 from warmline.server.backends.inbox import Inbox
 from warmline.server.inspector.run import Run
 from warmline.server.masking.policy import Mask
-from warmline.server.planner.plan import Plan
 from warmline.server.reply import End, Event
 from warmline.server.timeline import Timeline
-from warmline.server.turn import Role, Turn
+from warmline.server.turn import Conversation, Role, Turn
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,11 @@ class GenerationRequest:
     mask: Mask
     caller: Caller
     window: int | None = None  # that the prompt is kept within, if not the model's own
-    uncut: Plan | None = None  # of the same history, if the server has just cut it
     inbox: Inbox | None = None  # a message there stops the run at a safe point
     run: Run = field(default_factory=Run)
+
+    def after(self, end: End) -> Conversation:
+        return self.turn.conversation.after(self.run.lease, end.usage.prompt)
 
 
 class Backend(Protocol):

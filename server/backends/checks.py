@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
+from warmline.server.backends.offline import OfflinePlanner
 from warmline.server.backends.profile import ModelProfile
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.derivation import SAMPLE, TOOLS
 from warmline.server.masking.policy import Mask
 from warmline.server.masking.thoughts import Thinking, ThoughtReader
-from warmline.server.planner import roles
-from warmline.server.planner.codec import any_of
 from warmline.server.planner.miss import shared_length
-from warmline.server.planner.plan import Limits, Outcome, Plan
+from warmline.server.planner.plan import Limits, Plan
 from warmline.server.planner.planner import Planner
-from warmline.server.planner.probe import Prober
-from warmline.server.planner.renderer import Renderer
+from warmline.server.rendering import roles
+from warmline.server.rendering.codec import any_of
+from warmline.server.rendering.probe import Prober
+from warmline.server.rendering.renderer import Renderer
 from warmline.server.turn import Json, Message, PrefixMode, Tool, Turn
 
 Verdict = Literal["yes", "no", "wrong"]  # it works; the model has no use for it; it would be served wrong
@@ -89,7 +90,7 @@ class Checks:
             said, wanted = _SAID.findall(text), _SAID.findall(plain)
             if len(said) > len({*said}) or not {*said} >= {*wanted} or f"10:{10 + minute}" not in text:
                 return "wrong", "a note displaces or repeats a message"
-            if before and plan.lineage.history[-1].role == "tool":
+            if before and plan.request.history[-1].role == "tool":
                 kept &= shared_length(before.tokens, plan.tokens) >= len(before.tokens) - _SLACK
             before = plan
         return "yes", "" if kept else "but the renderer itself rewrites the history in a tool loop"
@@ -125,17 +126,19 @@ class Checks:
         """Each turn's plan, and what stock vLLM would have the renderer write."""
         traits, history = self.profile.traits, _history(self.profile.think_tags is not None)
         history = history if traits.tools != "not shown" else [one for one in history if _is_talk(one)]
-        planner = Planner(self.renderer, Limits(1 << 20, 1), PlannerSettings(), can_mask=True, traits=traits)
+        planner = OfflinePlanner(
+            Planner(self.renderer, Limits(1 << 20, 1), PlannerSettings(), can_mask=True, traits=traits)
+        )
         tools = TOOLS if traits.tools != "not shown" else ()
         replies = [index for index, message in enumerate(history) if message.role == "assistant"]
         for number, index in enumerate(replies):
             system = Message("system", (f"SaidRules.\nIt is 10:{10 + minute(number)}.",))
-            turn = Turn((system, *history[:index]), tools, conversation="check", prefix=prefix)
+            turn = Turn((system, *history[:index]), tools, name="check", prefix=prefix)
             plan = planner.plan(turn, Mask("auto" if tools else "none", tools, 1, narrowed=False))
             options = {"strftime_now": datetime.now().strftime}
             yield plan, (roles.as_stock(turn.messages, traits), tools, options)
             generated = self._respelled(turn, history[index : index + 2]) if generates else []
-            planner.record(plan, Outcome(f"reply{index}", history[index], generated, bool(generated), 0))
+            planner.record(history[index], generated)
 
     def _respelled(self, turn: Turn, following: list[Message]) -> list[int]:
         """A reply's text, through its end token, with each word of ours in several parts."""

@@ -13,7 +13,7 @@ from warmline.server.reply import CallPiece, Delta, End, Ending, Event, Start, U
 from warmline.server.shapes import without
 from warmline.server.turn import Call, Json, Message
 
-_VLLM_RANDOM = "chatcmpl-tool-"  # begins the call ids that vLLM draws
+_VLLM_RANDOM = "chatcmpl-tool-"  # begins the call ids that vLLM draws, which clients' cleaning would change
 
 
 @dataclass
@@ -25,6 +25,7 @@ class _Choice:
     text: list[str] = field(default_factory=list)
     parsed: dict[int, Json] = field(default_factory=dict)  # calls from vLLM's parser, so far
     streams: dict[int, ArgumentStream] = field(default_factory=dict)  # of those
+    drawn: set[str] = field(default_factory=set)  # the ids that we gave them
     ending: Ending | None = None
     broken: list[str] = field(default_factory=list)  # tools that were called with no object
 
@@ -51,17 +52,20 @@ class _Choice:
             cut = self._cut(calls)
             if reason in ("stop", "tool_calls"):
                 reason = "length" if cut else "tool_calls" if calls else "stop"
-            # Some parsers and backends count their ids, so that all conversations get the same.
             is_drawn = self.reader and self.reader.draws_ids
-            issued = tuple(call.proof for call in calls if is_drawn or call.id.startswith(_VLLM_RANDOM))
+            issued = tuple(call.proof for call in calls if is_drawn or call.id in self.drawn)
             self.ending = Ending(message, reason, choice.get("stop_reason"), issued, cut)
         return reasoning, text, pieces
 
     def _parsed(self, index: int, part: Json) -> list[CallPiece]:
         """A name is whole once arguments follow it."""
-        call = self.parsed.setdefault(
-            index, {"id": part.get("id") or new_call_id(False), "name": "", "arguments": []}
-        )
+        if index not in self.parsed:
+            # Some parsers and backends count their ids, so that all conversations get the same.
+            is_ours = (part.get("id") or _VLLM_RANDOM).startswith(_VLLM_RANDOM)
+            call_id = new_call_id(False) if is_ours else part["id"]
+            self.parsed[index] = {"id": call_id, "name": "", "arguments": []}
+            self.drawn.update([call_id] if is_ours else [])
+        call = self.parsed[index]
         function = part.get("function") or {}
         call["name"] += function.get("name") or ""
         if not (text := function.get("arguments")):

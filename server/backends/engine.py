@@ -1,7 +1,8 @@
 """What the local backend needs of an engine. `server/engine` gives it vLLM."""
 
 import sys
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -72,6 +73,11 @@ class Engine(Protocol):
     holds_names: bool = False  # its parser has a grammar for them
     think_tags: tuple[str, str] | None = None
     media_limits: Mapping[str, int] = MappingProxyType({"image": sys.maxsize})  # in one prompt, by kind
+    adapters: Collection[str] = ()  # the names of its LoRA adapters
+
+    def unrecorded(self) -> AbstractAsyncContextManager[None]:
+        """Within it, the engine's own metrics count nothing. No client's request may run meanwhile."""
+        return nullcontext()
 
     def thinking(self, prompt_tail: str) -> Thinking | None:
         if self.think_tags is None:

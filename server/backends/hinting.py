@@ -17,11 +17,13 @@ def hints_for(
     compiler: MaskCompiler | None,
     think_tags: Sequence[str],
 ) -> Hints:
+    conversation = turn.conversation
     hints = Hints(
         tenant=turn.tenant,
-        conversation=turn.conversation or turn.new_id,
+        conversation=conversation.id,
         lease=token_hex(8),
         may_return=bool(turn.tools) and not turn.aside,
+        rival=conversation.rival,
         breakpoints=[(1 << 30, point.ttl_s) for point in turn.breakpoints[-1:]],
     )
     if form := compiler and compiler.format:
@@ -29,17 +31,11 @@ def hints_for(
     if grammar:
         hints = replace(hints, grammar=grammar.grammar, prefill=grammar.prefill, finite=grammar.finite)
         hints = replace(hints, covers_thinking=bool(think_tags))
-    if plan and (parent := plan.continues):
-        hints = replace(hints, conversation=plan.conversation, history_tokens=parent.tokens)
+    if conversation.continues and (parent := conversation.parent):
+        hints = replace(hints, history_tokens=parent.tokens)
         if turn.aside:  # it is as warm as a next turn would be, but leaves the parent's lease alone
-            return replace(hints, continues=hints.lease)
+            return replace(hints, continues=hints.lease, rival="")
         hints = replace(hints, continues=parent.lease, supersedes=parent.rival, may_return=True)
-    if (last := turn.last_run) and not turn.aside:  # with no plan, only the conversation knows its lease
-        if plan is None:
-            hints = replace(hints, continues=last.lease, history_tokens=last.tokens, may_return=True)
-        elif not last.was_planned:
-            hints = replace(hints, supersedes=last.lease)
     if plan is None or turn.aside:
         return hints
-    hints = replace(hints, conversation=plan.conversation, breakpoints=list(plan.breakpoints))
-    return replace(hints, lease=plan.lease, rival=plan.rival, checkpoints=list(plan.checkpoints))
+    return replace(hints, breakpoints=list(plan.breakpoints), checkpoints=list(plan.checkpoints))

@@ -1,9 +1,10 @@
 """One run of the model: plan, compile, generate, record."""
 
+import asyncio
 import logging
 from array import array
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -11,7 +12,7 @@ from typing import Any, cast
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS
 from warmline.server import metrics
-from warmline.server.backends.backend import GenerationRequest, begun
+from warmline.server.backends.backend import Caller, GenerationRequest, begun
 from warmline.server.backends.engine import Engine, Generation, InterruptCheck, Job, PromptMismatch
 from warmline.server.backends.hinting import hints_for
 from warmline.server.backends.idle import IdleWork
@@ -26,16 +27,19 @@ from warmline.server.inspector.snapshot import PromptSnapshot, TokenSpan, snapsh
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.policy import NO_CALLS, Mask
 from warmline.server.masking.tables import TableBuilder
-from warmline.server.planner import roles
 from warmline.server.planner.briefing import inlined
-from warmline.server.planner.effort import with_known_effort
-from warmline.server.planner.encoding import Unplannable
-from warmline.server.planner.miss import shared_length
-from warmline.server.planner.plan import Outcome, Plan
+from warmline.server.planner.difference import difference
+from warmline.server.planner.ledger import Written
+from warmline.server.planner.miss import compare, shared_length
+from warmline.server.planner.plan import Plan
 from warmline.server.planner.planner import Planner
+from warmline.server.planner.rewrites import NONE, Rewrites
+from warmline.server.rendering import roles
+from warmline.server.rendering.effort import with_known_effort
+from warmline.server.rendering.encoding import Unplannable
 from warmline.server.reply import Diagnosis, End, Event, Health, Pending, Report, Start
 from warmline.server.threads import TenantThreads
-from warmline.server.turn import LastRun, Message, RequestError, Role, Turn
+from warmline.server.turn import Message, RequestError, Role, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -43,6 +47,7 @@ logger = logging.getLogger("vllm.warmline")
 _OWN_PROMPT = "chat_template echo truncate_prompt_tokens add_special_tokens return_prompt_text".split()
 _OWN_PROMPT += ["mm_processor_kwargs", "media_io_kwargs"]
 _WORTH_PREFILLING = 512  # tokens that the next turn would lose
+_ANSWER_TOKENS, _THOUGHT_TOKENS = 48, 512  # for a case of the measuring
 
 
 class LocalBackend:
@@ -59,7 +64,9 @@ class LocalBackend:
         self._engine, self._config, self._planner, self._compiler = engine, config, planner, compiler
         self._outputs, self._idle = Outputs(engine, compiler, tables), IdleWork()
         self._planning = Planners(planner, config.planner.ledger_mb << 20) if planner else TenantThreads()
-        self.sizes = Sizes(lambda text: len(planner.encoder.tokens(text))) if planner else None
+        self.sizes = Sizes(planner.encoder.count) if planner else None
+        self.rewrites = NONE  # that `auto` allows, which the measuring adds to
+        self.unrecorded = engine.unrecorded
         self.longest = engine.limits.context - 1
         self._shows_tools = planner is None or planner.traits.tools != "not shown"
         self.can_call = bool(planner and self._shows_tools and (compiler or engine.parses_calls))
@@ -89,7 +96,6 @@ class LocalBackend:
         request = replace(request, turn=await self.fitted(request.turn))
         with request.caller.timeline.step("plan"):
             plan, changes = await self._plan(request.turn, request.mask)
-        plan = plan.in_place_of(request.uncut) if plan and request.uncut else plan
         try:
             return await begun(self._run(request, plan, changes))
         except PromptMismatch as mismatch:
@@ -108,17 +114,14 @@ class LocalBackend:
         with request.caller.timeline.step("mask"):
             output = await self._outputs.of(turn, mask, await self._cue(turn, plan), sees_tools)
         job = self._job(request, plan, output)
-        if request.inbox:
-            request.inbox.answer_to(job.hints.conversation)
         diagnosis = (
             await self._planning.run(turn.tenant, self._diagnose, turn, plan) if turn.compare_with else None
         )
         # It is assessed while the engine works.
         health = self._planning.of(turn.tenant).submit(self._assess, plan, request.window)
         proxy = self._engine.proxy(job)
-        run.conversation, run.has_begun = job.hints.conversation, proxy.has_begun
+        run.lease, run.has_begun = job.hints.lease, proxy.has_begun
         run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)
-        run.last = LastRun(job.hints.lease, 0, was_planned=plan is not None)
         with self._idle.running((turn.tenant, job.hints.conversation)):
             async with aclosing(await self._engine.start(job, proxy, request.caller.request)) as events:
                 if output.grammar:
@@ -173,7 +176,10 @@ class LocalBackend:
             return
         is_last = turn.messages[-1].role == "tool" and reply.text and not reply.calls
         if is_last and planner.traits.reasoning == "dropped at a new user message":
-            following = replace(turn, messages=(*turn.messages, reply, Message("user", (".",))))
+            after = turn.conversation.after(job.hints.lease, end.usage.prompt)
+            following = replace(
+                turn, messages=(*turn.messages, reply, Message("user", (".",))), conversation=after
+            )
             work = partial(self._prefill, replace(job, turn=following, check=None, stops=None))
             self._idle.add((turn.tenant, job.hints.conversation), work)
 
@@ -201,12 +207,28 @@ class LocalBackend:
             (end,) = [event async for event in events if isinstance(event, End)]
         metrics.AHEAD.inc(end.usage.prompt - end.usage.cached)
 
+    async def answer(self, plan: Plan, prefills: asyncio.Semaphore) -> Message:
+        """A short, greedy reply of which nothing is counted or kept. `prefills` is held until it begins."""
+        turn, mask, cue = plan.request.turn, plan.request.mask, plan.prompt.pieces[-1].text
+        may_think = self._engine.think_tags and self._engine.think_tags[1] not in cue
+        sampling = {"temperature": 0, "max_tokens": _ANSWER_TOKENS + _THOUGHT_TOKENS * bool(may_think)}
+        turn = replace(turn.as_aside(sampling), stream=True)
+        output = await self._outputs.of(turn, mask, cue, bool(plan.view.known))
+        job = self._job(GenerationRequest(turn, mask, Caller("", None)), plan, output)
+        job = replace(job, hints=replace(job.hints, continues="", is_probe=True, leaves_no_cache=True))
+        async with AsyncExitStack() as stack:
+            async with prefills:
+                events = await self._engine.start(job, self._engine.proxy(job), None)
+                await anext(await stack.enter_async_context(aclosing(events)))
+            (end,) = [event async for event in events if isinstance(event, End)]
+        return end.endings[0].message
+
     async def forget(self, tenant: str, conversation: str) -> bool:
         """Releases its leases too. False if the ledger didn't know it."""
         self._idle.drop((tenant, conversation))
         await self._engine.release(tenant, conversation)
         ledger = self._planner and self._planner_of(tenant).ledger
-        return bool(ledger and await self._planning.run(tenant, ledger.forget, tenant, conversation))
+        return bool(ledger and await self._planning.run(tenant, ledger.forget, conversation))
 
     def _planner_of(self, tenant: str) -> Planner:
         assert isinstance(self._planning, Planners)
@@ -234,7 +256,7 @@ class LocalBackend:
     def draft(self, turn: Turn, mask: Mask) -> Plan:
         """A plan of any length, from which nothing is learned. It blocks, so it is not for the event loop."""
         planner, thread = self._planner_of(turn.tenant), self._planning.of(turn.tenant)
-        return thread.submit(planner.plan, turn, mask, counting=True).result()
+        return thread.submit(planner.plan, turn, mask, self._measured(turn), counting=True).result()
 
     async def _plan(
         self, turn: Turn, mask: Mask, counting: bool = False
@@ -245,8 +267,10 @@ class LocalBackend:
             return None, _plainly(turn, field)
         try:
             planner = self._planner_of(turn.tenant)
-            plan = await self._planning.run(turn.tenant, partial(planner.plan, counting=counting), turn, mask)
-            return plan, (*plan.lineage.turn.changes, *plan.changes)
+            plan = await self._planning.run(
+                turn.tenant, partial(planner.plan, counting=counting), turn, mask, self._measured(turn)
+            )
+            return plan, (*plan.request.turn.changes, *plan.changes)
         except Unplannable as place:
             return None, _plainly(turn, str(place))
         except RequestError:
@@ -255,6 +279,10 @@ class LocalBackend:
             logger.exception("Planning failed; serving the plain rendering")
             metrics.PLANNER_FAULTS.inc()
             return None, _plainly(turn, "planner")
+
+    def _measured(self, turn: Turn) -> Rewrites:
+        """An adapter is another model than the one that was measured."""
+        return NONE if turn.model in self._engine.adapters else self.rewrites
 
     def _as_stock(self, turn: Turn) -> Turn:
         if self._planner is None:
@@ -265,10 +293,10 @@ class LocalBackend:
         if not (plan and self._planner):
             return Diagnosis("unavailable")
         planner = self._planner_of(turn.tenant)
-        if (earlier := planner.ledger.by_reply(turn.tenant, turn.compare_with or "")) is None:
+        if (earlier := planner.ledger.by_reply(turn.compare_with or "")) is None:
             return Diagnosis("not_found")
         # Both vendors compare the prompts; an eviction is not a change, and only our own field tells of it.
-        comparison = planner.compare(plan, earlier)
+        comparison = compare(earlier, plan)
         miss = comparison.change(self._engine.limits.block)
         return Diagnosis("miss" if miss else "hit", miss, comparison.reusable)
 
@@ -277,7 +305,7 @@ class LocalBackend:
             return None
         briefed = [Message("system", (text,)) for text in plan.view.briefed.sections.values()]
         messages, tools = (
-            (*plan.lineage.head.system, *briefed, *plan.lineage.history),
+            (*plan.request.head.system, *briefed, *plan.request.history),
             plan.view.known.values(),
         )
         return assess(messages, tools, len(plan.tokens), window or self.longest, self.sizes)
@@ -293,24 +321,27 @@ class LocalBackend:
         if is_shown and planner and not plan:
             run.snapshot = PromptSnapshot([TokenSpan(array("I", made.prompt))], [])
         if job.thoughts and planner:
-            thought = sum(len(planner.encoder.tokens(one.message.reasoning)) for one in end.endings)
+            thought = sum(planner.encoder.count(one.message.reasoning) for one in end.endings)
             end = replace(end, usage=replace(end.usage, reasoning=min(thought, end.usage.output)))
         if not (plan and planner) or job.turn.aside:
             return replace(end, report=report)
         try:
             report = replace(report, miss=planner.miss(plan, end.usage.cached))
+            replies = []
             for index, ending in enumerate(end.endings):
                 whole = ending.reason != "length" and not isinstance(ending.stop, str)
                 tokens = [] if job.turn.prewarm else made.generated[index]
                 tokens = self._ended(plan, tokens) if made.interrupted else tokens
-                reply_id, cached = request.caller.reply_id, end.usage.cached
-                outcome = Outcome(reply_id, ending.message, tokens, whole, cached, ending.issued)
-                planner.record(plan, outcome, TURN_SECONDS if job.hints.may_return else 0)
+                replies.append(Written(ending.message, array("I", tokens), whole and not job.turn.prefill))
+            if run.is_cut:  # no later turn will go on from the longer windows
+                planner.ledger.forget(job.hints.conversation)
+            lease_s = TURN_SECONDS if job.hints.may_return else 0
+            planner.record(plan, run.lease, request.caller.reply_id, replies, end.usage.cached, lease_s)
             cast(Planners, self._planning).balance()
             report = replace(report, context=health.result())
             if is_shown:
-                difference = planner.difference(plan, report.miss)
-                run.snapshot = snapshot_of(plan, job.turn.briefing.text, difference)
+                diff = difference(plan, report.miss, planner.encoder.decode)
+                run.snapshot = snapshot_of(plan, job.turn.briefing.text, diff)
         except Exception:
             logger.exception("Recording a turn failed")
             metrics.PLANNER_FAULTS.inc()

@@ -6,8 +6,8 @@ from functools import partial
 
 from warmline.server.masking.derivation import SAMPLE, TOOLS, confirmed_format, reads_back
 from warmline.server.masking.formats import FORMATS, CallFormat, find_format
-from warmline.server.planner.probe import Prober, Traits, probe
-from warmline.server.planner.renderer import Renderer
+from warmline.server.rendering.probe import Prober, Traits, probe
+from warmline.server.rendering.renderer import Renderer
 from warmline.server.turn import Message
 
 

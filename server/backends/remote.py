@@ -18,7 +18,7 @@ from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import BackendSettings
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.briefing import inlined
-from warmline.server.planner.template import chat_message
+from warmline.server.rendering.template import chat_message
 from warmline.server.reply import Delta, End, Event, Pending, Report, Usage
 from warmline.server.shapes import without
 from warmline.server.turn import Json, RequestError, Role, Turn, digest
@@ -77,11 +77,9 @@ class RemoteBackend:
 
     async def _events(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
         turn, body = request.turn, self._body(request.turn, request.mask)
-        conversation = turn.conversation or turn.new_id
+        conversation = turn.conversation.id
         run = request.run
-        run.conversation, run.has_begun = conversation, lambda: run.first_token_at is not None
-        if request.inbox:
-            request.inbox.answer_to(conversation)
+        run.has_begun = lambda: run.first_token_at is not None
         session = {"x-session-id": digest(turn.tenant, conversation).hex()}  # for a router's cache affinity
         report = Report(conversation, None, (*turn.changes, Change(ChangeKind.ROUTED, self._name)))
         reader, names = ChunkReader(None, silent=turn.prewarm), {tool.name for tool in request.mask.tools}

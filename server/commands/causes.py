@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from warmline.server.commands.rehearsal import Rehearsed
-from warmline.server.planner.edits import Difference
+from warmline.server.commands.replay import Cost
+from warmline.server.planner.difference import Difference
 from warmline.server.planner.miss import ADVICE, lost_tokens
 
 _LISTED = 10  # causes, unless all is asked for
@@ -24,9 +24,10 @@ class Group:
     requests: list[str] = field(default_factory=list)
     stock: int = 0
     warmline: int = 0
+    saved_by: tuple[str, ...] = ()
 
 
-def causes(places: Sequence[str], stock: Sequence[Rehearsed], ours: Sequence[Rehearsed]) -> list[Group]:
+def causes(places: Sequence[str], stock: Sequence[Cost], ours: Sequence[Cost]) -> list[Group]:
     """What still costs most on Warmline comes first."""
     groups: dict[tuple[str, str], Group] = {}
     for place, plain, own in zip(places, stock, ours, strict=True):
@@ -37,10 +38,11 @@ def causes(places: Sequence[str], stock: Sequence[Rehearsed], ours: Sequence[Reh
             group.requests.append(place)
             group.stock += plain.recomputed
             group.warmline += own.recomputed
+            group.saved_by = group.saved_by or (own.miss.saved_by if own.miss else ())
     return sorted(groups.values(), key=lambda group: (-group.warmline, -group.stock))
 
 
-def totals(turns: Sequence[Rehearsed]) -> dict[str, int]:
+def totals(turns: Sequence[Cost]) -> dict[str, int]:
     return {
         "prompt_tokens": sum(turn.prompt for turn in turns),
         "prefill_tokens": sum(turn.prompt - turn.cached for turn in turns),
@@ -50,9 +52,7 @@ def totals(turns: Sequence[Rehearsed]) -> dict[str, int]:
     }
 
 
-def report(
-    places: Sequence[str], stock: Sequence[Rehearsed], ours: Sequence[Rehearsed], detail: bool
-) -> Iterator[str]:
+def report(places: Sequence[str], stock: Sequence[Cost], ours: Sequence[Cost], detail: bool) -> Iterator[str]:
     groups = causes(places, stock, ours)
     for rank, group in enumerate(groups if detail else groups[:_LISTED], 1):
         count = len(group.requests)
@@ -60,6 +60,8 @@ def report(
         yield f"{rank}. {group.cause} at {group.where}, in {group.requests[0]}{more}"
         yield from _diff(group.diff)
         yield _cost(group.stock, group.warmline)
+        if group.saved_by:
+            yield f"  Rewrites that are off would have saved it: {', '.join(group.saved_by)}"
         setting = f"volatile = [{json.dumps(group.volatile, ensure_ascii=False)}]"
         yield (
             f"  To float it from the first turn: {setting}\n"
@@ -92,7 +94,7 @@ def _cost(stock: int, ours: int) -> str:
     return f"  Recomputed: {stock:,} tokens on stock vLLM, {ours:,} on Warmline"
 
 
-def _told(plain: Rehearsed, own: Rehearsed) -> Rehearsed:
+def _told(plain: Cost, own: Cost) -> Cost:
     """Where Warmline kept the cache, stock's miss says what the client changed."""
     return own if lost_tokens(own.miss) else plain
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from warmline.benchmarks.inputs import read_recording
 from warmline.server.commands.causes import causes, report, totals
-from warmline.server.commands.rehearsal import rehearse
-from warmline.server.config import load_config
-from warmline.server.planner.template import Template
+from warmline.server.commands.replay import costs
+from warmline.server.config import data_folder, load_config
+from warmline.server.measuring.verdicts import Verdicts, latest
+from warmline.server.rendering.template import Template
 
 
 def run(argv: Sequence[str]) -> None:
@@ -20,7 +21,8 @@ def run(argv: Sequence[str]) -> None:
     add("--model", required=True, help="a name on Hugging Face, or a folder")
     add("--chat-template", type=Path, metavar="FILE", help="in place of the model's own")
     add("--config", type=Path, metavar="FILE.toml", help="Warmline's settings")
-    add("--prefix", choices=["off", "exact", "stable"], help="as in warmline serve")
+    add("--prefix", choices=["off", "exact", "auto", "stable"], help="as in warmline serve")
+    add("--data-dir", type=Path, metavar="DIR", help="the server's, whose verdicts auto goes by")
     add(
         "--block-size",
         type=int,
@@ -45,8 +47,11 @@ def run(argv: Sequence[str]) -> None:
     read = [(file, request) for file, request in read if not request.path.endswith("count_tokens")]
     requests = [request for _, request in read]
     places = [f"{file.name}:{request.line}" for file, request in read]
+    known = latest(data_folder(args.data_dir), args.model)
+    measured = (known or Verdicts()).rewrites
     stock, ours = (
-        list(rehearse(requests, template, config, way, args.block_size)) for way in ("off", args.prefix)
+        list(costs(requests, template, config, way, args.block_size, measured))
+        for way in ("off", args.prefix)
     )
     if args.json:
         rows = zip(places, map(asdict, stock), map(asdict, ours), strict=True)
@@ -59,3 +64,5 @@ def run(argv: Sequence[str]) -> None:
         )
     else:
         print("\n".join(report(places, stock, ours, args.detail)))
+        if known is None and (args.prefix or config.prefix) == "auto":
+            print("No server has measured this model, so no rewrite is on. --prefix stable shows them all.")

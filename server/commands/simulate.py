@@ -10,9 +10,10 @@ from statistics import median_low
 from warmline.benchmarks import simulate
 from warmline.benchmarks.inputs import Recorded, read_recording
 from warmline.benchmarks.traces import BLOCK, MAX_PAUSE_S, Trace, TraceTurn, Traffic
-from warmline.server.commands.rehearsal import Planned, block_hashes, planned
-from warmline.server.config import load_config
-from warmline.server.planner.template import Template
+from warmline.server.commands.replay import Planned, block_hashes, planned
+from warmline.server.config import data_folder, load_config
+from warmline.server.measuring.verdicts import Verdicts, latest
+from warmline.server.rendering.template import Template
 
 _PAUSE_S = 2.0  # between lines that have no time
 _OUTPUT = 100  # tokens, if no reply's length is known
@@ -32,9 +33,10 @@ def traffic_of(files: Sequence[Path], model: str, config_path: Path | None) -> T
     from transformers import AutoTokenizer
 
     template, requests = Template(AutoTokenizer.from_pretrained(model)), [one for _, one in read]
+    measured = (latest(data_folder(None), model) or Verdicts()).rewrites
     return Traffic(
         _traces(read, planned(requests, template, config, "off", BLOCK)),
-        _traces(read, planned(requests, template, config, None, BLOCK)),
+        _traces(read, planned(requests, template, config, None, BLOCK, measured)),
     )
 
 
@@ -42,10 +44,11 @@ def _traces(read: Sequence[tuple[Path, Recorded]], plans: Iterable[Planned]) -> 
     traces = defaultdict[tuple[str, str | Path], Trace](list)
     before: dict[tuple[str, str | Path], Recorded] = {}
     places: dict[tuple[object, str], int] = {}  # in its trace, by a turn's lease
-    for (file, request), (cost, plan, reply, planner) in zip(read, plans, strict=True):
+    for (file, request), (cost, plan, reply, planner, lease) in zip(read, plans, strict=True):
         if plan is None:
             raise ValueError(f"{file}, line {request.line}: {cost.refused}")
         trace = traces[key := (request.tenant, request.conversation or file)]
+        parent = (conversation := plan.request.turn.conversation).parent
         written = [
             reply.reasoning,
             reply.text,
@@ -56,13 +59,13 @@ def _traces(read: Sequence[tuple[Path, Recorded]], plans: Iterable[Planned]) -> 
                 pause_s=_pause(before[key], request) if trace else 0,
                 prompt=len(plan.tokens),
                 shared=planner.head_tokens(plan),
-                output=request.output_tokens or len(planner.encoder.tokens("".join(written))),
+                output=request.output_tokens or planner.encoder.count("".join(written)),
                 hashes=block_hashes(request.tenant, plan.tokens, BLOCK),
                 calls=bool(reply.calls),
-                parent=places.get((key, plan.continues.lease)) if plan.continues else None,
+                parent=places.get((key, parent.lease)) if parent and conversation.continues else None,
             )
         )
-        before[key], places[key, plan.lease] = request, len(trace) - 1
+        before[key], places[key, lease] = request, len(trace) - 1
     # No later request shows a conversation's last reply.
     usual = median_low(
         [turn.output for trace in traces.values() for turn in trace if turn.output] or [_OUTPUT]

@@ -23,7 +23,9 @@ def suggested(revision: Revision, hunk: range, is_head: bool) -> str:
         return ""
     wanted = [[unit.text for unit in revision.side(block, side)] for side in ("old", "new")]
     for pattern in _candidates(revision, block, forms):
-        found = (lift((Message("system", (text,)),), (), (), [pattern]).from_head.text for text in (old, new))
+        found = (
+            lift((Message("system", (text,)),), (), (), [pattern]).floating[True].text for text in (old, new)
+        )
         if [[unit.text for unit in units_of(text)] for text in found] == wanted:
             return pattern
     return ""

@@ -16,7 +16,7 @@ from warmline.server.context.tools import ServerTools, references
 from warmline.server.database import StoreError
 from warmline.server.masking.policy import NO_CALLS, Mask
 from warmline.server.reply import Cleared, Tally
-from warmline.server.turn import Message, RequestError, Role, TooLong, Turn
+from warmline.server.turn import Conversation, Message, RequestError, Role, TooLong, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -219,6 +219,9 @@ class Window:
         self._holds_reply |= bool(ours)
         return bool(ours) and not theirs and self._steps <= self.tools.max_steps
 
+    def follow(self, conversation: Conversation) -> None:
+        self._turn = replace(self._turn, conversation=conversation)
+
     def steer(self, texts: Sequence[str], role: Role, deferred: bool) -> None:
         """A `deferred` message came too late for this reply, and the model sees it in the next."""
         (message,) = self._with_files([Message("user", ("\n\n".join(texts),), where="reply")])
@@ -239,7 +242,7 @@ class Window:
     def close(self, sent: Message, issued: Collection[str] = ()) -> None:
         """Keeps what we added, with each file as it was, for the request that brings `sent` back.
 
-        `issued` are the ids in it that prove descent.
+        `issued` are the ids in it that prove whose a request is.
         """
         try:
             if self._holds_reply or (self._mentions_files and offer.is_free(self._turn)):

@@ -35,6 +35,7 @@ class Drain:
         logger.info("Stopping. Open requests have %g s to finish", seconds)
         self.was_asked |= not state.engine_client.errored
         state.server.should_exit = True
+        state.measuring.stop()
         state.server.config.timeout_graceful_shutdown = seconds + _LAST_WORDS_S
         self._deadline = asyncio.create_task(_cut_off(state.engine_client, seconds))
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ from warmline.server.engine.proxy import EngineProxy, tell_schedulers
 from warmline.server.engine.ranks import Ranks
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.plan import Limits
-from warmline.server.planner.template import chat_message
+from warmline.server.rendering.template import chat_message
 from warmline.server.reply import Event
 from warmline.server.shapes import without
 from warmline.server.turn import Image, Json, RequestError
@@ -49,6 +49,7 @@ class VllmEngine(engine.Engine):
         self.images: Images | None = None
         self.trusted: Collection[str] = ()  # tenants whose requests may name blocks to transfer
         tokenizer, processor = handler.renderer.tokenizer, handler.renderer.mm_processor
+        self.adapters = handler.models.lora_requests
         self.media_limits = dict(processor.info.allowed_mm_limits) if processor else {}
         # We say "none" wherever the calls are ours to read, so our routes do what this flag asks for.
         self._handler = handler = copy.copy(handler)
@@ -61,6 +62,19 @@ class VllmEngine(engine.Engine):
         self._thinks, self._is_mistral = reasoner is not None, is_mistral_tokenizer(tokenizer)
         if reasoner and reasoner.reasoning_start_str and reasoner.reasoning_end_str:
             self.think_tags = (reasoner.reasoning_start_str, reasoner.reasoning_end_str)
+
+    @asynccontextmanager
+    async def unrecorded(self) -> AsyncIterator[None]:
+        """vLLM's output handler finds its loggers in `_logger_ref`, which is private."""
+        client = self._handler.engine_client
+        client._run_output_handler()
+        client._logger_ref[0] = None
+        try:
+            yield
+        finally:
+            with suppress(EngineDeadError):
+                await client.is_sleeping()  # a round trip, so the last step's figures have come in
+            client._logger_ref[0] = client.logger_manager
 
     async def image(self, url: str, tenant: str) -> Image | None:
         with as_request_errors():

@@ -15,7 +15,7 @@ from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
 from warmline.server.api.responses_shared import SharedResponseStore
 from warmline.server.api.responses_store import ResponseStore
-from warmline.server.config import Config, SpeculateMode
+from warmline.server.config import Config, SpeculateMode, data_folder
 from warmline.server.context.store import Store
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.database import StoreError
@@ -61,7 +61,8 @@ def serve(
         logger.warning(warning)
     args = _arguments(argv, config.speculate if config else None)
     if config and not args.headless:
-        args.warmline_files = _files(config, data_dir, record)
+        args.warmline_data = data_folder(data_dir)
+        args.warmline_files = _files(config, args.warmline_data, record)
         try:
             args.warmline_tenants = Tenants(config, api_keys(args))
         except ValueError as error:
@@ -83,10 +84,9 @@ def api_keys(args: Namespace) -> list[str]:
 
 
 def _files(
-    config: Config, data_dir: Path | None, record: Path | None
+    config: Config, folder: Path, record: Path | None
 ) -> tuple[Store, Workspaces, ResponseStore, Recorder | None]:
     """Opened before the model is loaded, so that a fault is found at once."""
-    folder = data_dir or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "warmline")
     store, size = Store(path := folder / "store.sqlite", config.store), config.planner.responses_mb << 20
     atexit.register(store.close)  # by then its threads have ended
     try:

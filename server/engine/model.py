@@ -3,7 +3,9 @@
 import base64
 import io
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from PIL import Image as Pillow
@@ -18,7 +20,7 @@ from warmline.server.engine.renderers import VllmRenderer
 from warmline.server.masking.policy import NO_CALLS
 from warmline.server.planner.plan import Limits
 from warmline.server.planner.planner import Planner
-from warmline.server.planner.template import chat_message
+from warmline.server.rendering.template import chat_message
 from warmline.server.turn import Message, Turn
 
 _FLAGS = "Name its format with --tool-call-parser"
@@ -38,7 +40,9 @@ class CheckedModel:
     def is_wrong(self, feature: str) -> bool:
         return any(one.feature == feature and one.verdict == "wrong" for one in self.findings)
 
-    def planner(self, limits: Limits, settings: PlannerSettings) -> Planner | None:
+    def planner(
+        self, limits: Limits, settings: PlannerSettings, clock: Callable[[], datetime] = datetime.now
+    ) -> Planner | None:
         if not self.allows("prompts"):
             return None
         traits, tags = self.profile.traits, self.profile.think_tags
@@ -47,7 +51,13 @@ class CheckedModel:
         )
         think_end = tags[1] if tags else "</think>"
         return Planner(
-            self.renderer, limits, settings, can_mask=self.allows("masks"), think_end=think_end, traits=traits
+            self.renderer,
+            limits,
+            settings,
+            can_mask=self.allows("masks"),
+            think_end=think_end,
+            clock=clock,
+            traits=traits,
         )
 
 

@@ -13,7 +13,7 @@ from vllm.tool_parsers import ToolParserManager
 from warmline.server.backends.profile import ModelProfile, profile_of
 from warmline.server.engine.renderers import VllmRenderer
 from warmline.server.masking.derivation import SAMPLE, TOOLS
-from warmline.server.planner.probe import Prober
+from warmline.server.rendering.probe import Prober
 
 
 def choose_parsers(args: Namespace, renderer: VllmRenderer) -> ModelProfile:

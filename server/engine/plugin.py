@@ -3,11 +3,13 @@
 import logging
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI
 from prometheus_client import REGISTRY
+from vllm.platforms import current_platform
 
 from warmline.kernels.vocabulary import Vocabulary
 from warmline.scheduler import versions
@@ -15,22 +17,27 @@ from warmline.scheduler.gauges import read_gauges
 from warmline.server import metrics
 from warmline.server.api import conversations, inspection, models, routes, storage
 from warmline.server.backends.local import LocalBackend
-from warmline.server.config import Config
+from warmline.server.config import Config, PlannerSettings
 from warmline.server.engine import http
+from warmline.server.engine.fingerprint import verdicts_path
 from warmline.server.engine.generation import VllmEngine
 from warmline.server.engine.images import Images
 from warmline.server.engine.launch import api_keys
-from warmline.server.engine.model import checked
+from warmline.server.engine.model import CheckedModel, checked
 from warmline.server.engine.ranks import Ranks
 from warmline.server.engine.renderers import renderer_for
 from warmline.server.engine.selftest import SelfTest
 from warmline.server.masking.compiler import MaskCompiler
-from warmline.server.masking.rehearsal import sample_grammars
 from warmline.server.masking.tables import TableBuilder
+from warmline.server.masking.warmup import sample_grammars
+from warmline.server.measuring.runner import Measuring
+from warmline.server.measuring.verdicts import Verdicts, judged, load
 from warmline.server.planner.plan import Limits
+from warmline.server.planner.rewrites import Rewrite
 from warmline.server.serving.service import Service
 from warmline.server.threads import SWITCH_S
 
+_START_S = 60  # that a GPU's start waits for the measuring
 _VERDICTS = {"yes": "on", "no": "off", "wrong": "turned off, since it would be served wrong"}
 
 logger = logging.getLogger("vllm.warmline")
@@ -72,11 +79,12 @@ class Plugin:
         if config.server.self_test:
             await self_test.run()
         if compiler:
-            await self_test.rehearse(sample_grammars(compiler, engine.think_tags))
+            await self_test.warm_up(sample_grammars(compiler, engine.think_tags))
         sys.setswitchinterval(SWITCH_S)
 
         store, workspaces, state.responses, state.recorder = args.warmline_files
         local = LocalBackend(engine, config, planner, compiler, tables)
+        state.measuring = await _measuring(local, model, engine.limits, args)
         state.warmline = Service(local, config, store, workspaces)
         state.warmline.conversations.responses = state.responses
         state.while_connected = http.while_connected
@@ -92,6 +100,20 @@ class Plugin:
         state.read_gauges = partial(read_gauges, args.warmline_gauges)
         REGISTRY.register(metrics.SchedulerCollector(state.read_gauges))
         logging.getLogger("uvicorn.access").addFilter(_without_query)
+
+
+async def _measuring(local: LocalBackend, model: CheckedModel, limits: Limits, args: Namespace) -> Measuring:
+    """A GPU is measured before the port opens, and a CPU while it is idle."""
+    config: Config = args.warmline
+    path = verdicts_path(args.warmline_data, model, args, config.planner)
+    known = (path and load(path)) or Verdicts(model=args.model)
+    planner = model.planner(replace(limits, cache=None), PlannerSettings(notes=config.planner.notes))
+    if planner is None:
+        known = Verdicts(verdicts=dict.fromkeys(Rewrite, judged([], reason="its prompts can't be planned")))
+    measuring = Measuring(local, known, current_platform.is_cpu())
+    if planner and config.prefix == "auto" and not known.measured:
+        await measuring.start(planner, path, 0 if current_platform.is_cpu() else _START_S)
+    return measuring
 
 
 def _without_query(record: logging.LogRecord) -> bool:

@@ -1,4 +1,4 @@
-"""vLLM's own renderers behind our seam: Jinja, Python, Mistral's tokenizer and Harmony."""
+"""vLLM's own renderers as our `Renderer`: Jinja, Python, Mistral's tokenizer and Harmony."""
 
 import logging
 import re
@@ -20,10 +20,10 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from warmline.scheduler import versions
 from warmline.server.masking.derivation import SAMPLE, TOOLS
-from warmline.server.planner.codec import TokenCodec, codec_of
-from warmline.server.planner.probe import Prober
-from warmline.server.planner.renderer import Renderer
-from warmline.server.planner.template import chat_message
+from warmline.server.rendering.codec import TokenCodec, codec_of
+from warmline.server.rendering.probe import Prober
+from warmline.server.rendering.renderer import Renderer
+from warmline.server.rendering.template import chat_message
 from warmline.server.turn import Json, Message, Tool
 
 _PYTHON_WORDS = ("drop_thinking", "preserve_thinking", "clear_thinking")  # a renderer ignores any others

@@ -1,18 +1,16 @@
-"""Checks at every start, on the real engine and model, that each seam into vLLM holds.
+"""Checks at every start, on the real engine and model, that each of our hooks in vLLM holds.
 
-A seam that has moved fails silently: the reply is a 200, and the prompt or the mask is wrong.
+A new vLLM release can break one without any error: the reply is a 200, and the prompt or the mask is wrong.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from secrets import token_hex
 from typing import Any
 
-from prometheus_client import REGISTRY, Counter, Histogram
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -66,22 +64,20 @@ class SelfTest:
     async def run(self) -> None:
         """Raises `SelfTestError`."""
         began = time.monotonic()
-        with _metrics_restored():
+        async with self.engine.unrecorded():
             passed = [await self._check("prompt", self._prompt)]
             for checks in await asyncio.gather(*map(self._on_rank, self.engine.ranks)):
                 passed += checks
-            await self.client.is_sleeping()  # a round trip, so the last step's figures have come in
         names = ", ".join(dict.fromkeys(filter(None, passed)))
         logger.info("Self-test passed in %.1f s: %s", time.monotonic() - began, names or "nothing applies")
 
-    async def rehearse(self, grammars: Sequence[Grammar]) -> None:
+    async def warm_up(self, grammars: Sequence[Grammar]) -> None:
         """Has each engine read its vocabulary and walk it, so that no client's step waits for that."""
         hints = Hints(
-            _TENANT, grammar=piece(_WORD), markers=self.markers or [], rehearsals=[*grammars], is_probe=True
+            _TENANT, grammar=piece(_WORD), markers=self.markers or [], warm_ups=[*grammars], is_probe=True
         )
-        with _metrics_restored():
+        async with self.engine.unrecorded():
             await asyncio.gather(*(self._generate(hints, rank, 1) for rank in self.engine.ranks))
-            await self.client.is_sleeping()
 
     async def _on_rank(self, rank: int | None) -> list[str]:
         hints = Hints(_TENANT, token_hex(8), token_hex(8), is_probe=True)
@@ -179,20 +175,3 @@ class SelfTest:
         async for _ in proxy.generate(prompt, params, token_hex(8), data_parallel_rank=rank):
             pass
         return proxy
-
-
-@contextmanager
-def _metrics_restored() -> Iterator[None]:
-    before = {id(value): value.get() for value in _counted()}
-    yield
-    for value in _counted():
-        value.set(before.get(id(value), 0))
-
-
-def _counted() -> Iterator[Any]:
-    """The values of all counters and histograms. prometheus-client has no public way to them."""
-    for metric in list(REGISTRY._collector_to_names):
-        if isinstance(metric, Counter | Histogram):
-            children: Any = metric._metrics.values() if metric._is_parent() else [metric]
-            for one in children:
-                yield from [one._value] if isinstance(one, Counter) else [one._sum, *one._buckets]

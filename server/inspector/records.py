@@ -12,8 +12,8 @@ from warmline.server.inspector.failures import Failure
 from warmline.server.inspector.run import Run
 from warmline.server.inspector.snapshot import Mark, TokenSpan
 from warmline.server.masking.policy import Mask
-from warmline.server.planner.memory import Chain, Charge, Meter, rechain
-from warmline.server.planner.miss import Difference
+from warmline.server.memory import Chain, Charge, Meter, rechain
+from warmline.server.planner.difference import Difference
 from warmline.server.reply import End, Report, Usage
 from warmline.server.timeline import Wait
 from warmline.server.turn import Json, Turn
@@ -114,8 +114,8 @@ class Records:
         self._by_age: OrderedDict[tuple[str, str], None] = OrderedDict()
 
     @contextmanager
-    def running(self, turn: Turn) -> Iterator[Run]:
-        run, runs = Run(turn.conversation), self.accounts[turn.tenant].runs
+    def running(self, turn: Turn, run: Run) -> Iterator[Run]:
+        run.conversation, runs = turn.conversation.id, self.accounts[turn.tenant].runs
         runs.add(run)
         try:
             yield run

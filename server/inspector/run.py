@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from warmline.server.inspector.snapshot import PromptSnapshot
 from warmline.server.timeline import Wait
-from warmline.server.turn import LastRun
 
 
 @dataclass(eq=False)
@@ -21,7 +20,7 @@ class Run:
     first_token_at: float | None = None
     defined: tuple[str, ...] = ()  # the tools in its prompt
     snapshot: PromptSnapshot | None = None
-    last: LastRun | None = None  # what the next turn will continue
+    lease: str = ""  # names it to the scheduler and the ledger
     drafted: int = 0  # output tokens that took no step of their own
     queue_s: float = 0
     prefill_s: float = 0

@@ -12,10 +12,10 @@ from cachetools import LRUCache
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.context.definitions import NAMES
-from warmline.server.planner.codec import BREAK
-from warmline.server.planner.miss import Difference
+from warmline.server.planner.difference import Difference
 from warmline.server.planner.plan import Plan
 from warmline.server.planner.view import Head
+from warmline.server.rendering.codec import BREAK
 from warmline.server.turn import Json, digest
 
 Decode = Callable[[Sequence[int]], str]
@@ -80,8 +80,8 @@ def _marks(
     def found(marks: list[Mark]) -> _Found:
         return _Found(changes, marks, digest(text[: max((mark.end for mark in marks), default=0)]))
 
-    by_lease = _FOUND.setdefault(plan.view.shown, LRUCache(_LINES))
-    known = by_lease.pop(plan.source.lease, None) if plan.source else None
+    latest = _FOUND.setdefault(plan.view.shown, LRUCache(_LINES))
+    known = latest.get(plan.request.turn.conversation.id)
     if not (known and known == found(known.marks)):
         marks = []
         for key, change in changes:
@@ -89,25 +89,25 @@ def _marks(
                 start = max(span.start, span.end - len(briefing)) if key[0] == "system" else span.start
                 marks.append(Mark(start, span.end, change.kind, change.where))
         known = found(sorted(marks))
-    by_lease[plan.lease] = known
+    latest[plan.request.turn.conversation.id] = known
     return known.marks
 
 
 def _changes(plan: Plan) -> Iterator[tuple[tuple[str, int | str], Change]]:
     """Each, with the key of its span."""
-    lineage = plan.lineage
-    kinds, sent = {change.kind for change in lineage.turn.changes}, {tool.name for tool in lineage.head.tools}
+    request = plan.request
+    kinds, sent = {change.kind for change in request.turn.changes}, {tool.name for tool in request.head.tools}
     for tool in plan.view.shown.tools:
         if tool.name not in sent:
             yield ("tool", tool.name), Change(ChangeKind.TOOL_KEPT_AND_MASKED, tool.name)
         elif tool.name in NAMES and ChangeKind.SERVER_TOOLS_ADDED in kinds:
             yield ("tool", tool.name), Change(ChangeKind.SERVER_TOOLS_ADDED, tool.name)
     if ChangeKind.WORKSPACE_IN_HEAD in kinds:  # at the end of the instructions, not as a note
-        change = Change(ChangeKind.WORKSPACE_IN_HEAD, lineage.turn.briefing.workspace)
+        change = Change(ChangeKind.WORKSPACE_IN_HEAD, request.turn.briefing.workspace)
         yield ("system", len(plan.view.shown.system) - 1), change
     for index, note in enumerate(plan.view.notes):
         yield ("note", index), note.change
-    for index, message in enumerate(lineage.history):
+    for index, message in enumerate(request.history):
         if message.change:
             yield ("history", index), Change(cast(ChangeKind, message.change), message.where)
 

@@ -10,7 +10,7 @@ import numpy as np
 from warmline.server.context.health import HEALTHY
 from warmline.server.inspector.records import Account, Conversation, Served, Totals
 from warmline.server.inspector.snapshot import Decode, segments
-from warmline.server.planner.memory import unchain
+from warmline.server.memory import unchain
 from warmline.server.planner.miss import ADVICE, lost_tokens
 from warmline.server.turn import Json
 

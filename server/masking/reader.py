@@ -127,10 +127,10 @@ class CallReader:
 
 
 def new_call_id(short: bool) -> str:
-    """Unguessable, since a call id proves that a request descends from ours."""
+    """Unguessable, since it proves whose a request is. Letters and digits only: clients strip the rest."""
     if short:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-    return f"call_{secrets.token_hex(12)}"
+    return f"call{secrets.token_hex(12)}"
 
 
 def _is_json(text: str) -> bool:

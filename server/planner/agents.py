@@ -1,67 +1,129 @@
-"""Which places keep changing in each of a tenant's agents. An agent is known by the rest of its head."""
+"""What has been learned of a tenant's agents: where their heads change, and what all of those share."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, compress, pairwise
 
+from warmline.server.history import Signature
 from warmline.server.planner.floating import lift
-from warmline.server.planner.parts import EMPTIED
 from warmline.server.planner.places import MAX_PLACES, Place
 from warmline.server.planner.view import Head
+from warmline.server.rendering.parts import EMPTIED
+from warmline.server.turn import Message, Tool
 
-MAX_AGENTS = 32  # for each tenant
+MAX_AGENTS = 64
+MIN_GAIN_TOKENS = 1024  # that a layout must let conversations share
 
-_TOOL = 200  # characters of text that a tool counts for
+_MAX_PARAGRAPH = 1500
+_SEPARATORS = (r"(?<=\n\n)(?!\n)", r"(?<=\n)(?!\n)", r"(?<=[.!?] )|(?<=[。！？])")
 
 
-@dataclass(eq=False)
-class _Agent:
-    """Heads that are mostly the same, but for these places."""
+@dataclass(frozen=True)
+class Layout:
+    """A head as it is put in the prompt."""
 
-    weights: Mapping[int, int]  # by the hash of each line and tool
-    places: tuple[Place, ...]  # the newest first
-    noted: frozenset[Place]  # those of them that have never cost a miss
+    system: tuple[Message, ...]
+    tools: tuple[Tool, ...]
+    spans: tuple[range, ...] = ()  # of the first message, which go behind the tools
+
+    def split(self) -> tuple[tuple[Message, ...], str]:
+        """The instructions that stay, and the text that moves."""
+        if not self.spans:
+            return self.system, ""
+        cuts = [0, *(end for span in self.spans for end in (span.start, span.stop)), None]
+        texts = [self.system[0].text[start:stop] for start, stop in pairwise(cuts)]
+        first = replace(self.system[0], parts=("".join(texts[::2]).rstrip(),))
+        return (first, *self.system[1:]), "".join(texts[1::2]).strip()
+
+
+@dataclass(frozen=True, eq=False)
+class Agent:
+    """Heads with the same tools and mostly the same text. It holds hashes and places, and never text."""
+
+    tools: tuple[bytes, ...]  # in the order first seen
+    lines: Signature  # without those that float
+    first: int  # the first of them, which was shown whole
+    stable: frozenset[int]  # the paragraphs that all its heads have had
+    places: tuple[Place, ...] = ()  # the newest first
 
 
 class Agents:
-    """What has been learned. It is places and hashes, and never text."""
+    """One tenant's agents, the latest first."""
 
-    def __init__(self) -> None:
-        self._agents: defaultdict[str, list[_Agent]] = defaultdict(list)
+    def __init__(self, count: Callable[[str], int], tools_follow: bool) -> None:
+        """`tools_follow` says that the template writes the tools after the instructions."""
+        self._count, self._tools_follow, self._agents = count, tools_follow, list[Agent]()
 
-    def places(self, tenant: str, head: Head, with_noted: bool) -> frozenset[Place]:
-        if (agent := self._find(tenant, head, ())) is None:
-            return frozenset()
-        return frozenset(agent.places).difference(() if with_noted else agent.noted)
+    def places(self, head: Head) -> frozenset[Place]:
+        return frozenset(self._find(head).places)
 
-    def learn(self, tenant: str, head: Head, places: frozenset[Place], were_noted: bool) -> None:
-        known = self._find(tenant, head, places) or _Agent({}, (), frozenset())
-        noted = known.noted | places.difference(known.places) if were_noted else known.noted - places
-        all_places = tuple(dict.fromkeys([*places, *known.places]))[:MAX_PLACES]
-        agent = _Agent(_weights(head, all_places), all_places, noted.intersection(all_places))
-        others = (one for one in self._agents[tenant] if one is not known)
-        self._agents[tenant] = [agent, *others][:MAX_AGENTS]
+    def learn(self, head: Head, places: Collection[Place]) -> None:
+        agent = self._find(head, places)
+        known = tuple(dict.fromkeys([*places, *agent.places]))[:MAX_PLACES]
+        was, now = (lift(head.system, (), own, ()).system for own in (agent.places, known))
+        # A paragraph that has just lost its changing text is not yet known to vary.
+        stable = agent.stable | (_hashes(now) - _hashes(was))
+        self._put(agent, replace(agent, lines=_lines(now), stable=stable, places=known))
 
-    def _find(self, tenant: str, head: Head, new: Collection[Place]) -> _Agent | None:
-        whole = _weights(head, ()) if self._agents.get(tenant) else {}
-        for agent in self._agents.get(tenant, ()):
-            shared = sum(weight for key, weight in agent.weights.items() if key in whole)
-            is_in_it = 2 * shared >= sum(agent.weights.values())
-            if is_in_it and 2 * shared >= sum(_weights(head, [*agent.places, *new]).values()):
-                return agent
-        return None
+    def arrange(self, head: Head, system: tuple[Message, ...], learns: bool) -> Layout:
+        """`system` is the head's, less what floats. Earlier heads only say which of its text is stable."""
+        agent, paragraphs = self._find(head), _paragraphs(system)
+        varies = [hash(one.strip()) not in agent.stable for one in paragraphs]
+        if 2 * sum(map(len, compress(paragraphs, varies))) > sum(map(len, paragraphs)):
+            return Layout(system, head.tools)
+        if learns:
+            self._put(agent, replace(agent, stable=agent.stable & _hashes(system)))
+        order = {meaning: at for at, meaning in enumerate(agent.tools)}
+        tools = tuple(sorted(head.tools, key=lambda tool: order[tool.meaning]))
+        definitions = json.dumps([tool.definition() for tool in tools], ensure_ascii=False)
+        tools = tools if tools != head.tools and self._is_worth(definitions) else head.tools
+        if any(varies) and hash(head.text) != agent.first:  # that one has its own blocks in the cache
+            kept = [one for one, moves in zip(paragraphs, varies, strict=True) if not moves]
+            if self._is_worth("".join(kept[varies.index(True) :]) + definitions * self._tools_follow):
+                spans = (range(*ends) for ends in pairwise(accumulate(map(len, paragraphs), initial=0)))
+                return Layout(system, tools, tuple(compress(spans, varies)))
+        return Layout(system, tools)
+
+    def _find(self, head: Head, new: Collection[Place] = ()) -> Agent:
+        """A new one, if none is known."""
+        whole = _lines(head.system)
+        for agent in self._agents:
+            shared = agent.lines.shared(whole) if head.toolset == frozenset(agent.tools) else -1
+            if 2 * shared >= agent.lines.size:
+                rest = lift(head.system, (), [*agent.places, *new], ()).system
+                if 2 * shared >= _lines(rest).size:
+                    return agent
+        return Agent(tuple(tool.meaning for tool in head.tools), whole, hash(head.text), _hashes(head.system))
+
+    def _put(self, old: Agent, new: Agent) -> None:
+        """One-off prompts must not push out an agent whose places cost a miss to learn."""
+        self._agents = [new, *(one for one in self._agents if one is not old)]
+        if len(self._agents) > MAX_AGENTS:
+            self._agents.remove(min(self._agents[:0:-1], key=lambda one: bool(one.places)))
+
+    def _is_worth(self, text: str) -> bool:
+        return self._count(text[: 16 * MIN_GAIN_TOKENS]) >= MIN_GAIN_TOKENS
 
 
-def are_alike(first: Head, second: Head) -> bool:
-    """Whether two heads may be one agent's."""
-    one, other = _weights(first, ()), _weights(second, ())
-    shared = sum(weight for key, weight in one.items() if key in other)
-    return 2 * shared >= min(sum(one.values()), sum(other.values()))
+def _lines(system: Sequence[Message]) -> Signature:
+    return Signature.of([message for message in system if message.text != EMPTIED], ())
 
 
-def _weights(head: Head, places: Collection[Place]) -> dict[int, int]:
-    messages = lift(head.system, (), places, ()).system
-    lines = (line.strip() for message in messages for line in message.text.splitlines())
-    return {hash(line): len(line) for line in lines if line != EMPTIED} | {
-        hash((tool.name,)): _TOOL for tool in head.tools
-    }
+def _hashes(system: Sequence[Message]) -> frozenset[int]:
+    return frozenset(hash(one.strip()) for one in _paragraphs(system))
+
+
+def _paragraphs(system: Sequence[Message]) -> list[str]:
+    text = system[0].text if system else ""
+    return list(_split(text, min(_MAX_PARAGRAPH, len(text) // 4)))
+
+
+def _split(text: str, limit: int, level: int = 0) -> Iterator[str]:
+    """Paragraphs, so that a line moves with its context; lines or sentences where those are large."""
+    for part in filter(None, re.split(_SEPARATORS[level], text)):
+        if len(part) > limit and level + 1 < len(_SEPARATORS):
+            yield from _split(part, _MAX_PARAGRAPH, level + 1)
+        else:
+            yield part

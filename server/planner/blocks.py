@@ -98,9 +98,9 @@ class Outline:
             wide = more
         return wide
 
-    def _may_join(self, item: Item, seam: int, wide: range, block: range) -> bool:
+    def _may_join(self, item: Item, edge: int, wide: range, block: range) -> bool:
         is_state = item.kind == "field" or (item.has_label and item.kind in ("plain", "bullet"))
-        return is_state and self._units[seam].breaks < 2 and self._is_near(wide, block, _MAX_LINES)
+        return is_state and self._units[edge].breaks < 2 and self._is_near(wide, block, _MAX_LINES)
 
     def _element(self, changed: range) -> range | None:
         """The innermost one whose tags have lines of their own."""

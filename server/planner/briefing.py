@@ -1,11 +1,13 @@
 """Tells the model of a workspace: at the end of the head at first, and in notes once it changes."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from warmline.server.changes import Change, ChangeKind
-from warmline.server.planner.view import Annotator, Note, View
+from warmline.server.planner.notes import NoteWriter
+from warmline.server.planner.view import View
+from warmline.server.rendering.script import Note
 from warmline.server.turn import Briefing, Message, Turn
 
 _SHORT = 1000  # characters; a section this short is said again whole
@@ -13,7 +15,7 @@ _SHORT = 1000  # characters; a section this short is said again whole
 
 def opened(view: View, briefing: Briefing) -> View:
     """It follows the tools, so conversations with different memories still share the client's head."""
-    note = Note(0, briefing.text, Change(ChangeKind.WORKSPACE_IN_HEAD, briefing.workspace), 0)
+    note = Note(0, briefing.text, Change(ChangeKind.WORKSPACE_IN_HEAD, briefing.workspace))
     return replace(view, notes=(note, *view.notes) if note.text else view.notes, briefed=briefing)
 
 
@@ -36,19 +38,19 @@ def inlined(turn: Turn) -> Turn:
     )
 
 
-def updated(annotator: Annotator, view: View, briefing: Briefing, history: Sequence[Message]) -> View:
+def updated(writer: NoteWriter, view: View, turn: Turn) -> View:
+    briefing = turn.briefing
     if briefing != view.briefed:
-        if text := "\n\n".join(_edits(view.briefed, briefing)):
-            view = annotator.note(view, text, ChangeKind.WORKSPACE_EDIT_APPENDED, briefing.workspace)
+        text = "\n\n".join(_edits(view.briefed, briefing))
+        said = [writer.note(text, ChangeKind.WORKSPACE_EDIT_APPENDED, briefing.workspace)] if text else []
         withdraws = bool(_missing(view.briefed.text, briefing.text))
-        view = replace(view, briefed=briefing, private=view.private or withdraws)
+        view = view.step(writer.position, *said, private=withdraws, briefed=briefing)
     if briefing.every and (items := briefing.sections.get(briefing.recited)):
-        steps = sum(message.role == "assistant" for message in history)
-        if steps // briefing.every > view.recitals:
+        due = sum(message.role == "assistant" for message in turn.history) // briefing.every
+        if due > view.recitals:
+            note = writer.note(f"{briefing.recited}:\n{items}", ChangeKind.TASKS_RECITED, briefing.workspace)
             # It counts no tokens, or recitations alone would have a long task rendered afresh.
-            change = Change(ChangeKind.TASKS_RECITED, briefing.workspace)
-            note = Note(annotator.position, f"{briefing.recited}:\n{items}", change, 0)
-            view = replace(view, notes=(*view.notes, note), recitals=steps // briefing.every)
+            view = view.step(writer.position, replace(note, tokens=0), recitals=due)
     return view
 
 

@@ -56,7 +56,6 @@ class Diff:
         self.olds, self.news = units_of(old), units_of(new)
         self.units: list[Unit] = []
         self.hunks: list[range] = []
-        self._starts: dict[range, tuple[int, int]] = {}  # of each hunk, among `olds` and among `news`
         for is_same, olds, news in _aligned([one.text for one in self.olds], [one.text for one in self.news]):
             first = len(self.units)
             if is_same:
@@ -65,7 +64,6 @@ class Diff:
             self.units += [self.olds[at]._replace(side="old") for at in olds]
             self.units += [self.news[at]._replace(side="new") for at in news]
             self.hunks.append(range(first, len(self.units)))
-            self._starts[self.hunks[-1]] = olds.start, news.start
 
     def side(self, part: range, side: Side) -> list[Unit]:
         """The units of a part, as one of the texts has them."""
@@ -74,11 +72,6 @@ class Diff:
     def own(self, hunk: range, side: Side) -> list[Unit]:
         """Those of `side` that did not merely move."""
         return [unit for unit in self.side(hunk, side) if unit.text not in self._moved]
-
-    def ends_before(self, hunk: range) -> tuple[int, int]:
-        """Where the unit before a hunk ends, in the old text and in the new."""
-        old, new = self._starts[hunk]
-        return (self.olds[old - 1].end, self.news[new - 1].end) if old and new else (0, 0)
 
     @cached_property
     def is_alike(self) -> bool:

@@ -7,31 +7,30 @@ from itertools import accumulate, islice
 
 from warmline.server.config import compiled
 from warmline.server.planner.diff import units_of
-from warmline.server.planner.parts import EMPTIED, may_change, text_of, with_parts
-from warmline.server.planner.places import HEAD, LATEST, Place
+from warmline.server.planner.places import Place
+from warmline.server.rendering.parts import EMPTIED, text_of, with_parts
 from warmline.server.turn import Message
 
 _MAX_MATCHES = 256  # of one pattern in one message; each search is linear, but may read to the end
-_MAX_BACK = 4  # user messages in which the latest copy of a block is looked for
+_SEARCHED = 4  # user messages at each end of a history, in which a place is looked for
 
 
 @dataclass(frozen=True)
 class Floating:
-    """Text that was lifted, and the place of its newest message."""
+    """Text that was lifted out of its place."""
 
     text: str = ""
-    where: str = ""
+    where: str = ""  # its newest message
+    position: int = 0  # once it is shown, the messages that precede it
 
 
 @dataclass(frozen=True)
-class Lifted:
+class Rest:
     """A request without its changing text."""
 
     system: tuple[Message, ...]
     history: tuple[Message, ...]
-    changed: frozenset[int]  # the history's messages that lost some
-    from_head: Floating
-    from_history: Floating
+    floating: Mapping[bool, Floating]  # True is the head's, and False the history's
     places: frozenset[Place]  # that were looked for
 
 
@@ -40,15 +39,15 @@ def lift(
     history: tuple[Message, ...],
     places: Collection[Place],
     patterns: Sequence[str],
-) -> Lifted:
+) -> Rest:
     """`places` were learned, and `patterns` were declared."""
-    own = [place for place in places if place.message == HEAD]
-    rest, texts = _without(system, own, patterns)
+    rest, texts = _without(system, [place for place in places if place.in_head], patterns)
     from_head = Floating("\n\n".join(texts), system[0].where if texts else "")
 
     messages, lifted = list(history), dict[int, list[str]]()
-    for at, own in sorted(_by_message(history, places, bool(patterns)).items()):
-        (message,), texts = _without(history[at : at + 1], own, patterns)
+    own = [place for place in places if not place.in_head]
+    for at, found in sorted(_by_message(history, own, bool(patterns)).items()):
+        (message,), texts = _without(history[at : at + 1], found, patterns)
         # A question stays a question, however often it changes.
         is_alone = not any(
             one.role == "user" for one in history[max(at - 1, 0) : at] + history[at + 1 : at + 2]
@@ -57,23 +56,16 @@ def lift(
             messages[at], lifted[at] = message, texts
     once = dict.fromkeys(text for texts in lifted.values() for text in texts)
     from_history = Floating("\n\n".join(once), history[max(lifted)].where if lifted else "")
-    return Lifted(rest, tuple(messages), frozenset(lifted), from_head, from_history, frozenset(places))
+    return Rest(rest, tuple(messages), {True: from_head, False: from_history}, frozenset(places))
 
 
-def _by_message(
-    history: Sequence[Message], places: Collection[Place], in_all: bool
-) -> Mapping[int, list[Place]]:
-    if not (in_all or any(place.message != HEAD for place in places)):
-        return {}
-    indices = [at for at, message in enumerate(history) if may_change(message)]
+def _by_message(history: Sequence[Message], places: Sequence[Place], in_all: bool) -> dict[int, list[Place]]:
+    indices = [at for at, message in enumerate(history) if message.may_change] if in_all or places else []
     found: dict[int, list[Place]] = {at: [] for at in indices if in_all}
-    for place in places:
-        at = place.message
-        if at == LATEST:
-            recent = reversed(indices[-_MAX_BACK:])
-            at = next((one for one in recent if place.find(units_of(text_of([history[one]])))), at)
-        if at in indices:
-            found.setdefault(at, []).append(place)
+    for at in sorted({*indices[:_SEARCHED], *indices[-_SEARCHED:]}, reverse=True):
+        units = units_of(text_of([history[at]])) if places else []
+        if own := [place for place in places if place.find(units)]:
+            found[at], places = own, [place for place in places if place not in own]
     return found
 
 

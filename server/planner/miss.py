@@ -1,20 +1,18 @@
 """Why a prompt wasn't served from the cache."""
 
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import numpy as np
 
 from warmline.server.changes import ChangeKind
-from warmline.server.planner.edits import Difference, Edits, between_prompts
-from warmline.server.planner.encoding import flatten, images_in
-from warmline.server.planner.ledger import Entry, Lineage
-from warmline.server.planner.memory import unchain
-from warmline.server.planner.view import View
+from warmline.server.memory import unchain
+from warmline.server.planner.ledger import Entry
+from warmline.server.planner.plan import Plan
+from warmline.server.rendering.encoding import Encoder, flatten, images_in
 from warmline.server.reply import Cause, Miss
-from warmline.server.turn import Image, Message
+from warmline.server.turn import Message
 
 ADVICE: dict[str, str] = {
     "cold": "A first turn has to be computed. Begin all conversations with the same instructions and tools.",
@@ -68,90 +66,96 @@ def shared_length(first: "array[int]", second: "array[int]") -> int:
     return int(different[0]) if len(different) else size
 
 
-def difference(
-    earlier: Entry,
-    lineage: Lineage,
-    tokens: "array[int]",
-    cause: Cause,
-    decode: Callable[[Sequence[int]], str],
-    shown: Sequence[Message] = (),
-) -> Difference:
-    """Between the client's two requests, if the cause lies there, and else between the two prompts."""
-    before = flatten(unchain(earlier.pieces)) + earlier.generated[:-1]
-    place = shared_length(before, tokens)
-    return Edits(earlier, lineage, shown).difference(cause, place) or between_prompts(
-        before, tokens, place, decode
-    )
+def tokens_of(earlier: Entry, plan: Plan) -> "array[int]":
+    """Its prompt and its reply. The engine never computes a reply's last token."""
+    return flatten(unchain(earlier.pieces)) + earlier.reply(plan.request.history).tokens[:-1]
 
 
-def compare(
-    earlier: Entry,
-    lineage: Lineage,
-    view: View,
-    tokens: "array[int]",
-    images: Sequence[tuple[int, Image]] = (),
-    shown: Sequence[Message] = (),
-) -> Comparison:
-    """`shown` and `images` are the history and the images in the tokens. Two of one size have the same."""
-    pieces = unchain(earlier.pieces)
-    prompt = flatten(pieces)
-    # The engine never computes a reply's last token, and always computes a prompt's last.
-    before = prompt + earlier.generated[:-1]
-    shared = min(shared_length(before, tokens), len(tokens) - 1)
-    swapped = [at for (at, old), (_, new) in zip(images_in(pieces), images, strict=False) if old != new]
-    shared = min([shared, *swapped])
-    reusable = min(len(before), len(tokens) - 1)
+def sent_by(earlier: Entry, plan: Plan) -> list[Message]:
+    """Its history as the client sent it, and its reply."""
+    history = (earlier.sent.get(at, one) for at, one in enumerate(unchain(earlier.history)))
+    return [*history, earlier.reply(plan.request.history).message]
 
-    def because(cause: Cause, where: str, reusable: int = reusable) -> Comparison:
-        return Comparison(shared, reusable, len(prompt), cause, where)
+
+def edited(earlier: Entry, plan: Plan) -> list[int]:
+    """The messages that the client has changed. Those that are also rendered otherwise come first."""
+    old, new = unchain(earlier.history), plan.draft.history
+    pairs = enumerate(zip(sent_by(earlier, plan), plan.request.history, strict=False))
+    changed = [at for at, (was, now) in pairs if not _is_same(was, now)]
+    return sorted(changed, key=lambda at: at < len(old) and _is_same(old[at], new[at]))
+
+
+def miss_of(plan: Plan, cached: int, block: int, encoder: Encoder) -> Miss | None:
+    if plan.previous is None:
+        lost = (len(plan.tokens) - 1) // block * block - cached
+        return Miss("cold", "", len(plan.tokens) - cached) if lost > 0 or not cached else None
+    comparison = compare(plan.previous, plan)
+    miss = comparison.miss(cached, block)
+    if miss and miss.cause != "evicted":  # new messages are no loss, even in a prompt that has grown shorter
+        history, known = plan.request.history, {one.identity for one in sent_by(plan.previous, plan)}
+        old = (at for at, one in enumerate(history, 1) if one.role == "assistant" or one.identity in known)
+        if (first := max(old, default=0)) < len(history) and (
+            span := plan.prompt.spans.get(("history", first))
+        ):
+            reusable = min(encoder.offset(plan.prompt.pieces, span.start), comparison.reusable)
+            miss = replace(comparison, reusable=max(reusable, comparison.shared)).miss(cached, block)
+    return Miss("evicted", "", miss.tokens) if miss and plan.cold else miss
+
+
+def compare(earlier: Entry, plan: Plan) -> Comparison:
+    before, tokens = tokens_of(earlier, plan), plan.tokens
+    # Equal-sized images have identical placeholder tokens, so compare their hashes too.
+    images = zip(images_in(unchain(earlier.pieces)), images_in(plan.prompt.pieces), strict=False)
+    swapped = [at for (at, old), (_, new) in images if old != new]
+    reusable = min(len(before), len(tokens) - 1)  # the engine always computes a prompt's last token
+    shared = min([shared_length(before, tokens), reusable, *swapped])
+
+    def because(cause: Cause, where: str, is_lost: bool = True) -> Comparison:
+        return Comparison(shared, reusable if is_lost else shared, earlier.tokens, cause, where)
 
     if shared == reusable:
         return because("template", "")
-    edits, head = Edits(earlier, lineage, shown), lineage.head
-    is_relaid = view.shown is not earlier.view.shown or view.born != earlier.view.born
-    told = (
-        earlier.view_before if len(lineage.history) <= earlier.length and not view.floating else earlier.view
-    )
-    lost = next((old for old, new in zip_longest(told.notes, view.notes) if old and old != new), None)
-    if lost and edits.message is not None and lost.position > edits.message:
-        lost = None  # it went with the edit
-    if is_relaid or (lost and lost.change.kind != ChangeKind.TEXT_FLOATED):
-        # A note would have done for this change to the head, had the history not been edited.
-        is_noted = lineage.turn.prefix == "stable" and lineage.proves(earlier) and edits.message is not None
-        if (
-            view.told.text != earlier.view.told.text
-            and edits.head.hunks
-            and not (is_noted and not edits.head.withdrawing)
-        ):
-            return because("system_changed", head.where)
-        if repr(head.tools) != repr(earlier.sent_head.tools) and not is_noted:
-            return because("tools_changed", "tools" if edits.tool is None else f"tools[{edits.tool}]")
-    if edits.message is not None:
-        return because(*_of_message(edits.sent[edits.message], lineage.history[edits.message]))
+    request, view, was = plan.request, plan.view, earlier.view
+    head, history, changed = request.head, request.history, edited(earlier, plan)
+    is_relaid = view.shown is not was.shown or view.born != was.born
+    if is_relaid and view.told.text != was.told.text and request.revision(earlier.head.text, head.text).hunks:
+        return because("system_changed", head.where)
+    if is_relaid and repr(head.tools) != repr(earlier.head.tools):
+        pairs = enumerate(zip(earlier.head.tools, head.tools, strict=False))
+        return because(
+            "tools_changed", next((f"tools[{at}]" for at, (a, b) in pairs if repr(a) != repr(b)), "tools")
+        )
+    lost = next((old for old, new in zip_longest(was.notes, view.notes) if old and old != new), None)
+    shown = [*unchain(earlier.history), earlier.reply(history).message]
+    if changed and not _is_same(shown[at := changed[0]], plan.draft.history[at]):
+        return because(*_of_message(sent_by(earlier, plan)[at], history[at]))
     if shared in swapped:  # behind the same URL
         return because("messages_changed", "images")
     if lost and lost.change.kind == ChangeKind.TEXT_FLOATED and not is_relaid:
-        is_price = lost not in earlier.view_before.notes or reusable - shared < FAR
-        cause: Cause = (
-            "system_changed" if lost.change.where == head.where and head.system else "messages_changed"
-        )
-        return because(cause, lost.change.where, shared if is_price else reusable)
-    if lost and not is_relaid and edits.messages and not edits.head.hunks:
-        return because(*_of_message(edits.sent[edits.messages[0]], lineage.history[edits.messages[0]]))
+        is_price = lost.position >= earlier.length - 1 or reusable - shared < FAR
+        in_head = lost.change.where == head.where and head.system
+        return because("system_changed" if in_head else "messages_changed", lost.change.where, not is_price)
+    # A retry or a step back no longer wants the rest.
+    if not is_relaid and len(history) <= earlier.length:
+        return because("template", "", False)
     if is_relaid or lost:
         return because(
             "system_changed" if head.toolset == view.shown.toolset else "tools_changed", head.where
         )
-    # A retry or a step back no longer wants the rest, and a note before the reply has moved it.
-    noted = any(note.position == earlier.length for note in view.notes[len(earlier.view.notes) :])
-    if len(lineage.history) <= earlier.length or (noted and shared >= len(prompt) - _CUE_TOKENS):
-        return because("template", "", shared)
-    return because("template", lineage.history[earlier.length].where)
+    # A note before the reply has moved it.
+    noted = any(note.position == earlier.length for note in view.notes[len(was.notes) :])
+    return because(
+        "template", history[earlier.length].where, not noted or shared < earlier.tokens - _CUE_TOKENS
+    )
+
+
+def _is_same(old: Message, new: Message) -> bool:
+    return (old.meaning, old.urls) == (new.meaning, new.urls)
 
 
 def _of_message(old: Message, new: Message) -> tuple[Cause, str]:
-    is_reduced = new.change in _REDUCTIONS and new.change != old.change
-    if is_reduced or new.change == ChangeKind.HISTORY_SUMMARISED:
+    is_summary = new.change == ChangeKind.HISTORY_SUMMARISED and new.parts[-1:] != old.parts[-1:]
+    if is_summary or (new.change in _REDUCTIONS and new.change != old.change):
         return "reduced", new.where
     return "messages_changed", f"{new.where}{_field(old, new)}"
 

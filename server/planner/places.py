@@ -8,7 +8,6 @@ from os.path import commonprefix
 from warmline.server.planner.blocks import Outline
 from warmline.server.planner.diff import Diff, Unit
 
-HEAD, LATEST = -1, -2  # in place of a message's index: the instructions; the last user message that has it
 MAX_PLACES = 16  # for each agent
 
 _EDGE = hash("")  # stands for the text's beginning or end, since no unit is empty
@@ -20,7 +19,7 @@ _MAX_LEAD = 100
 class Place:
     """How to find a block. It begins at the first unit that meets `lead` and `after`."""
 
-    message: int
+    in_head: bool  # else in the last user message that has it
     lead: tuple[int, int] | None = None  # the length and the hash of how that unit begins
     after: int | None = None  # the unit before it
     # It ends by one of these, or else with that unit.
@@ -50,7 +49,7 @@ class Place:
         return start + (Outline(units[start:]).items[: self.items][-1].stop if self.items else 1)
 
 
-def places_of(diff: Diff, block: range, message: int) -> set[Place]:
+def places_of(diff: Diff, block: range, in_head: bool) -> set[Place]:
     """The block by its beginning and by its neighbours, if those find just that in both texts.
 
     Another conversation has other neighbours, and a block with no label has nothing else.
@@ -66,21 +65,21 @@ def places_of(diff: Diff, block: range, message: int) -> set[Place]:
 
     around = [block.start - 1, block.stop]
     after, until = (hash(diff.units[at].text) if 0 <= at < len(diff.units) else _EDGE for at in around)
-    by_lead = next(filter(fits, by_beginning([own for _, own in sides if own], message, after)), None)
+    by_lead = next(filter(fits, by_beginning([own for _, own in sides if own], in_head, after)), None)
     # A user's words have other neighbours each time, and what comes between a field's may be anything.
-    if by_lead and (message != HEAD or (by_lead.through is None and not by_lead.items)):
+    if by_lead and (not in_head or (by_lead.through is None and not by_lead.items)):
         return {by_lead}
-    between = Place(message, after=after, until=until)
+    between = Place(in_head, after=after, until=until)
     return {*filter(None, [by_lead]), *([between] if {after, until} != {_EDGE} and fits(between) else [])}
 
 
-def by_beginning(forms: Sequence[Sequence[Unit]], message: int, after: int | None = None) -> Iterator[Place]:
+def by_beginning(forms: Sequence[Sequence[Unit]], in_head: bool, after: int | None = None) -> Iterator[Place]:
     """The places that may find a block, of which these are forms. A short lead counts only with `after`."""
     lead = lead_of([masked(form[0]) for form in forms])
     is_telling = sum(map(str.isalpha, lead)) >= 3
     if not lead or (after is None and not is_telling):
         return
-    place = Place(message, (len(lead), hash(lead)), None if is_telling else after)
+    place = Place(in_head, (len(lead), hash(lead)), None if is_telling else after)
     last = forms[-1][-1].text
     closed = [replace(place, through=hash(last))] if len(forms[-1]) > 1 else []
     items = replace(place, items=len(Outline(forms[-1]).items))

@@ -1,37 +1,36 @@
-"""Plans a turn, and records it once it is served. For one thread at a time."""
+"""Plans a turn from its parent and the allowed rewrites, and records it once it is served."""
 
-import secrets
 import sys
-from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import PlannerSettings
 from warmline.server.masking.policy import Mask
-from warmline.server.planner import briefing, roles
+from warmline.server.memory import Charge, Meter, beginning, extend, rechain, unchain
+from warmline.server.planner import briefing
 from warmline.server.planner.agents import Agents
-from warmline.server.planner.edits import Difference, Edits
-from warmline.server.planner.encoding import Encoder, Unplannable, flatten, images_in
-from warmline.server.planner.kin import Kin
-from warmline.server.planner.layout import Layouts
-from warmline.server.planner.ledger import Entry, Ledger, Lineage
-from warmline.server.planner.match import Match
-from warmline.server.planner.memory import Charge, Meter, beginning, extend, rechain
-from warmline.server.planner.miss import Comparison, compare, difference
-from warmline.server.planner.plan import Limits, Outcome, Plan
-from warmline.server.planner.probe import Traits, probe
-from warmline.server.planner.prompt import Prompt, Prompter
-from warmline.server.planner.renderer import Renderer
-from warmline.server.planner.resumption import Draft
-from warmline.server.planner.strategy import Resources, Strategy
+from warmline.server.planner.draft import Draft, Drafter
+from warmline.server.planner.history_diff import HEAD
+from warmline.server.planner.ledger import Entry, Ledger, Written
+from warmline.server.planner.miss import miss_of
+from warmline.server.planner.notes import NoteWriter
+from warmline.server.planner.plan import Limits, Plan
+from warmline.server.planner.request import Request
+from warmline.server.planner.rewrites import ALL, NONE, Rewrite, Rewrites
+from warmline.server.rendering import roles
+from warmline.server.rendering.encoding import Encoder, Unplannable, flatten
+from warmline.server.rendering.probe import Traits, probe
+from warmline.server.rendering.prompt import Generated, Prompt, Prompter
+from warmline.server.rendering.renderer import Renderer
+from warmline.server.rendering.script import Script
 from warmline.server.reply import Miss
-from warmline.server.turn import Message, TooLong, Turn
+from warmline.server.turn import Json, Message, TooLong, Turn
 
 
 class Planner:
-    """The maker of plans, and the keeper of the ledger."""
+    """The maker of one tenant's plans, and the keeper of its ledger. For one thread at a time."""
 
     def __init__(
         self,
@@ -45,228 +44,247 @@ class Planner:
         clock: Callable[[], datetime] = datetime.now,
         traits: Traits | None = None,
     ) -> None:
-        self.traits = traits or probe(template, stops)
+        self.traits, self.settings, self.can_mask = traits or probe(template, stops), settings, can_mask
         self.ledger = Ledger(settings.ledger_mb << 20)
         self.encoder = Encoder(template.codec, self.traits, self.ledger.meter)
-        self._renderer = template
         self._prompter = Prompter(template, self.traits, self.encoder, limits.context - 1, think_end)
-        layouts = Layouts(self.traits, self._count)
-        self._resources = Resources(
-            self.traits, settings, can_mask, self.ledger, layouts, Agents(), self._count, self._is_cold
-        )
+        self._agents = Agents(self.encoder.count, self.traits.tools == "after the system text")
         self._limits, self._clock = limits, clock
-        self._written = Meter()  # tokens that the engine has computed
+        self._computed = Meter()  # tokens, by the engine
 
     def twin(self) -> "Planner":
         """Another for the same engine, which knows nothing of this one's turns."""
-        known = self._resources
         twin = Planner(
-            self._renderer,
+            self._prompter.template,
             self._limits,
-            known.settings,
-            can_mask=known.can_mask,
+            self.settings,
+            can_mask=self.can_mask,
             think_end=self._prompter.think_end,
             clock=self._clock,
             traits=self.traits,
         )
-        twin._written = self._written
+        twin._computed = self._computed
         return twin
 
-    def plan(self, turn: Turn, mask: Mask, *, counting: bool = False) -> Plan:
-        """When only `counting` tokens, nothing is learned and any length is accepted."""
-        if turn.prefix == "stable" and not self.traits.takes_notes:
+    def plan(self, turn: Turn, mask: Mask, measured: Rewrites = NONE, *, counting: bool = False) -> Plan:
+        """`measured` is what `auto` allows. While `counting`, nothing is learned and any length will do."""
+        request = self._request(turn, mask, measured)
+        parent, previous = (
+            entry if (entry := self.ledger.get(one)) and entry.scope == request.scope else None
+            for one in (turn.conversation.parent, turn.conversation.previous)
+        )
+        drafter = self._drafter(request, learns=not (counting or turn.aside))
+        is_cold = parent is not None and self._is_cold(parent)
+        if parent and (is_cold or turn.prefix == "off"):
+            draft = drafter.afresh(parent, parent.view.places)
+        else:
+            draft = drafter.draft(parent)
+        prompt = self._prompt(request, draft, parent, counting)
+        if draft.kept != HEAD and len(flatten(prompt.pieces)) >= self._limits.context:  # notes take room
+            draft = drafter.afresh(parent, draft.view.places)
+            prompt = self._prompt(request, draft, parent, counting)
+        if len(tokens := flatten(prompt.pieces)) >= self._limits.context and not counting:
+            raise TooLong(len(tokens), self._limits.context - 1)
+        floated = (
+            prompt.spans.get(("note", at))
+            for at, note in enumerate(draft.view.notes)
+            if note.change.kind == ChangeKind.TEXT_FLOATED and not (parent and note in parent.view.notes)
+        )
+        return Plan(
+            tokens=tokens,
+            changes=tuple(dict.fromkeys([*_changes(request, draft), *prompt.changes])),
+            breakpoints=tuple(
+                (self._offset(prompt, request.turn, one.message), one.ttl_s)
+                for one in request.turn.breakpoints
+            ),
+            checkpoints=tuple(self.encoder.offset(prompt.pieces, span.start) for span in floated if span),
+            request=request,
+            draft=draft,
+            prompt=prompt,
+            parent=parent,
+            previous=previous,
+            cold=is_cold,
+        )
+
+    def _request(self, turn: Turn, mask: Mask, measured: Rewrites) -> Request:
+        if turn.prefix != "off" and not self.traits.takes_notes:
             turn = replace(turn, prefix="exact")
-        turn = turn if turn.prefix == "stable" else briefing.inlined(turn)
+        turn = turn if turn.prefix in ("auto", "stable") else briefing.inlined(turn)
         unread = [one for one in turn.history if not all(url in turn.images for url in one.urls)]
         if unread := [one for one in turn.head if one.media] + unread:
             raise Unplannable(unread[0].where)
-        system, history = roles.split_head(turn.messages, self.traits)
         shown = self.traits.tools != "not shown"
         tools = tuple(tool for tool in turn.tools if shown and not tool.deferred)
-        lineage = Lineage.of(turn, self.ledger.head(turn.tenant, system, tools), history)
+        head = self.ledger.head(roles.fitted_head(turn.head, self.traits), tools)
+        rewrites = {"auto": measured, "stable": ALL}.get(turn.prefix, NONE)
+        return Request(turn, head, mask, self._possible(rewrites), self.settings, self._clock())
 
-        strategy = Strategy(self._resources, lineage, mask, self._clock(), not (counting or turn.aside))
-        for draft, match in strategy.drafts():
-            plan = self._plan(lineage, draft, strategy.kin, match, counting)
-            if len(plan.tokens) < self._limits.context:
-                return plan
-        if not counting:
-            raise TooLong(len(plan.tokens), self._limits.context - 1)
-        return plan
+    def _possible(self, rewrites: Rewrites) -> Rewrites:
+        return rewrites if self.can_mask else replace(rewrites, on=rewrites.on - {Rewrite.TOOL_MASKED})
+
+    def _drafter(self, request: Request, learns: bool) -> Drafter:
+        dates = tuple(map(request.now.strftime, self.traits.dates))
+        writer = NoteWriter(request, self.encoder.count)
+        return Drafter(request, writer, self.ledger, self._agents, dates, learns)
+
+    def _prompt(self, request: Request, draft: Draft, parent: Entry | None, counting: bool) -> Prompt:
+        turn, view, options = request.turn, draft.view, _options(request.turn)
+        if turn.prefix == "off":
+            script = Script(turn.head, turn.history, (), request.head.tools, options, view.born)
+            return self._prompter.plain(turn, script, counting)
+        switch = self._keeping_reasoning(turn)
+        script = Script(
+            view.shown.system, draft.history, view.notes, view.shown.tools, options | switch, view.born
+        )
+        reply = None
+        if parent and (written := parent.reply(turn.history)).is_whole:
+            returned = [one.meaning for one in turn.history[parent.length : parent.length + 1]]
+            reply = (
+                Generated(parent.length, written.tokens[:-1]) if written.message.meaning in returned else None
+            )
+        prompt = self._prompter.continued(
+            turn, script, unchain(parent.pieces) if parent else [], reply, counting
+        )
+        return replace(
+            prompt, changes=[*(Change(ChangeKind.REASONING_KEPT, key) for key in switch), *prompt.changes]
+        )
+
+    def _keeping_reasoning(self, turn: Turn) -> dict[str, bool]:
+        """In a tool loop some templates write a thought's tags even if no reasoning comes back."""
+        if turn.prefix != "stable" or not (switch := self.traits.reasoning_switch):
+            return {}
+        asked = max((at for at, one in enumerate(turn.history) if one.role == "user"), default=0)
+        has_empty = self.traits.shows_empty_thoughts and any(one.calls for one in turn.history[:asked])
+        has_any = has_empty or any(one.reasoning for one in turn.history)
+        return {key: value for key, value in switch.items() if has_any and key not in turn.template_options}
 
     def cue(self, turn: Turn) -> str:
         """How the prompt of a turn with no plan ends, as far as its text alone can tell."""
         messages = roles.as_stock([replace(one, media=()) for one in turn.messages], self.traits)
-        options = {**turn.template_options, "add_generation_prompt": not turn.prefill}
-        return self._renderer.render(
-            messages, turn.tools, options | {"continue_final_message": turn.prefill}, self._clock()
-        )
-
-    def _plan(self, lineage: Lineage, draft: Draft, kin: Kin, match: Match | None, counting: bool) -> Plan:
-        turn, head, view = lineage.turn, lineage.head, draft.view
-        parent, previous = kin.around(match)
-        source = match.entry if match else parent
-        if turn.prefix == "off":
-            prompt = self._prompter.plain(lineage, view, counting)
-        else:
-            prompt = self._prompter.stable(lineage, view, source, draft.history, counting)
-        changes = [*(note.change for note in view.notes), *draft.changes, *prompt.changes]
-        if not changes and view.shown.text != head.text:  # in white space alone
-            changes.append(Change(ChangeKind.FIRST_SPELLING_KEPT, head.where))
-        if view.known.keys() - {tool.name for tool in head.tools}:
-            changes.append(Change(ChangeKind.TOOL_KEPT_AND_MASKED, "tools"))
-        if view.shown.toolset == head.toolset and repr(view.shown.tools) != repr(head.tools):
-            changes.append(Change(ChangeKind.TOOL_ORDER_KEPT, "tools"))
-        is_sure = bool(previous and self.ledger.is_only(lineage, previous))
-        # A name leads a fork to its prompt, so a stranger must not get it.
-        is_heir = previous and is_sure and (not previous.client_id or lineage.proves(previous))
-        return Plan(
-            tokens=flatten(prompt.pieces),
-            conversation=turn.conversation
-            or (previous.conversation if previous and is_heir else turn.new_id),
-            changes=tuple(dict.fromkeys(changes)),
-            breakpoints=tuple(
-                (self._offset(prompt, lineage, point.message), point.ttl_s) for point in turn.breakpoints
-            ),
-            lease=secrets.token_hex(8),
-            lineage=lineage,
-            prompt=prompt,
-            view=view,
-            view_before=draft.view_before,
-            settled=draft.settled,
-            parent=parent,
-            previous=previous,
-            cold=match is None and parent is not None and self._is_cold(parent),
-            history=draft.history,
-            source=source,
-            is_sure=is_sure,
-            checkpoints=tuple(
-                self.encoder.offset(prompt.pieces, span.start)
-                for at, note in enumerate(view.notes)
-                if note.change.kind == ChangeKind.TEXT_FLOATED and at >= len(draft.view_before.notes)
-                if (span := prompt.spans.get(("note", at)))
-            ),
-        )
+        return self._prompter.template.render(messages, turn.tools, _options(turn), self._clock())
 
     def head_tokens(self, plan: Plan) -> int:
         """0 if the head's end can't be found."""
-        return self._offset(plan.prompt, plan.lineage, -1) if plan.prompt.spans else 0
+        return self._offset(plan.prompt, plan.request.turn, -1) if plan.prompt.spans else 0
 
-    def _offset(self, prompt: Prompt, lineage: Lineage, index: int) -> int:
+    def _offset(self, prompt: Prompt, turn: Turn, index: int) -> int:
         """The tokens through a message: to the end of its text, or else to where the next text begins.
 
         A template interleaves the head's parts, so a breakpoint anywhere in the head keeps all of it.
         """
-        index -= len(lineage.turn.messages) - len(lineage.history)
-        own, spans = lineage.history[index] if index >= 0 else None, prompt.spans
+        index -= len(turn.head)
+        own, spans = turn.history[index] if index >= 0 else None, prompt.spans
         if own and not (own.calls or own.media) and (span := spans.get(("history", index))):
             return self.encoder.offset(prompt.pieces, span.end)
-        later = [("history", at) for at in range(max(index + 1, 0), len(lineage.history))]
+        later = [("history", at) for at in range(max(index + 1, 0), len(turn.history))]
         starts = [spans[key].start for key in [*later, *([] if own else [("note", 0)])] if key in spans]
         return self.encoder.offset(prompt.pieces, min(starts, default=sys.maxsize))
 
     def _is_cold(self, entry: Entry) -> bool:
         """The engine has filled its whole cache since, and no lease protects the entry."""
-        flushed = self._limits.cache is not None and self._written.used - entry.written > self._limits.cache
-        return flushed and self._clock().timestamp() > entry.leased_until
-
-    def _count(self, text: str) -> int:
-        return len(self.encoder.tokens(text))
+        cache, since = self._limits.cache, self._computed.used - entry.computed
+        return cache is not None and since > cache and self._clock().timestamp() > entry.leased_until
 
     def miss(self, plan: Plan, cached: int) -> Miss | None:
-        block = self._limits.block
-        if plan.previous is None:
-            lost = (len(plan.tokens) - 1) // block * block - cached
-            return Miss("cold", "", len(plan.tokens) - cached) if lost > 0 or not cached else None
-        comparison = self.compare(plan, plan.previous)
-        miss = comparison.miss(cached, block)
-        if miss and miss.cause != "evicted" and (known := self._known_tokens(plan)) < comparison.reusable:
-            miss = replace(comparison, reusable=max(known, comparison.shared)).miss(cached, block)
-        return Miss("evicted", "", miss.tokens) if miss and plan.cold else miss
+        miss = miss_of(plan, cached, self._limits.block, self.encoder)
+        if miss and miss.cause != "evicted" and plan.request.turn.prefix in ("exact", "auto"):
+            return replace(miss, saved_by=self._savers(plan))
+        return miss
 
-    def _known_tokens(self, plan: Plan) -> int:
-        """Those that precede the turn's new messages, which count even in a prompt that has grown shorter."""
-        assert plan.previous
-        lineage, earlier = plan.lineage, Edits(plan.previous, plan.lineage).sent
-        known = {message.identity for message in earlier}
-        at = len(lineage.history)
-        while at and (last := lineage.history[at - 1]).role != "assistant" and last.identity not in known:
-            at -= 1
-        if at == len(lineage.history):
-            return len(plan.tokens)
-        span = plan.prompt.spans.get(("history", at))
-        return self.encoder.offset(plan.prompt.pieces, span.start) if span else len(plan.tokens)
+    def _savers(self, plan: Plan) -> tuple[Rewrite, ...]:
+        """The fewest rewrites that are off, and would have kept the cache or let the changed text float."""
+        request, parent = plan.request, plan.parent
+        if parent is None or not self.traits.takes_notes:
+            return (Rewrite.HEAD_MOVED,) if plan.draft.would_move else ()
 
-    def difference(self, plan: Plan, miss: Miss | None) -> Difference | None:
-        """None unless the miss comes from a change, and the earlier turn can be no other conversation's."""
-        if plan.previous is None or miss is None or miss.cause == "evicted" or not plan.is_sure:
-            return None
-        return difference(
-            plan.previous, plan.lineage, plan.tokens, miss.cause, self.encoder.decode, plan.history
-        )
+        def effect(on: Collection[Rewrite]) -> int:
+            drafter = self._drafter(replace(request, rewrites=self._possible(Rewrites(frozenset(on)))), False)
+            draft = drafter.resumed(diff := drafter.diff(parent, parent.view.places))
+            kept = draft.kept if draft else HEAD
+            return 2 if kept == parent.length else int(any(diff.places(kept)))
 
-    def compare(self, plan: Plan, earlier: Entry) -> Comparison:
-        return compare(
-            earlier, plan.lineage, plan.view, plan.tokens, images_in(plan.prompt.pieces), plan.history
-        )
+        needed, best = set(Rewrite), effect(ALL.on)
+        for rewrite in Rewrite:
+            if rewrite not in request.rewrites and effect(needed - {rewrite}) == best:
+                needed.remove(rewrite)
+        return tuple(sorted(needed - request.rewrites.on))
 
-    def record(self, plan: Plan, outcome: Outcome, lease_s: float = 0) -> None:
+    def record(
+        self,
+        plan: Plan,
+        lease: str,
+        reply_id: str,
+        replies: Sequence[Written],
+        cached: int,
+        lease_s: float = 0,
+    ) -> None:
         """`lease_s` is how long the scheduler may keep a turn that has no breakpoint."""
-        lineage, parent, meter = plan.lineage, plan.parent, self.ledger.meter
+        turn, view, parent, meter = plan.request.turn, plan.view, plan.parent, self.ledger.meter
         self._prompter.forget_latest()
-        self._written.used += len(plan.tokens) - outcome.cached + len(outcome.generated)
-        history, source = plan.history or lineage.history, plan.source or parent
-        shared, length = beginning(source.history if source else None, history)
-        added, was_sent = history[length:], source.sent if source else {}
+        generated = sum(len(one.tokens) for one in replies)
+        self._computed.used += len(plan.tokens) - cached + generated
+        history, was_sent = plan.draft.history, parent.sent if parent else {}
+        shared, length = beginning(parent.history if parent else None, history)
         sent = {
             at: was_sent[at] if was_sent.get(at) == new else new
-            for at, (old, new) in enumerate(zip(history, lineage.history, strict=True))
+            for at, (old, new) in enumerate(zip(history, turn.history, strict=True))
             if old is not new and old.identity != new.identity
         }
-        noted = set(plan.view.notes).difference(parent.view.notes if parent else ())
-        size = sum(map(_size, [*added, *(one for at, one in sent.items() if was_sent.get(at) is not one)]))
-        size += 100 * len(sent) + 4 * sum(len(note.text) for note in noted)
-        size += 0 if parent and plan.view.briefed is parent.view.briefed else 4 * len(plan.view.briefed.text)
-        calls = [call.proof for call in outcome.reply.calls] if outcome.issued is None else outcome.issued
+        held = [*history[length:], *(one for at, one in sent.items() if was_sent.get(at) is not one)]
+        noted = set(view.notes).difference(parent.view.notes if parent else ())
+        size = sum(map(_size, held)) + 100 * len(sent) + 4 * sum(len(note.text) for note in noted)
+        size += 0 if parent and view.briefed is parent.view.briefed else 4 * len(view.briefed.text)
+        own = 4000 + sum(_size(one.message) for one in replies) + 4 * generated + 8 * len(view.notes)
         entry = Entry(
-            id=outcome.reply_id,
-            tenant=lineage.turn.tenant,
-            lease=plan.lease,
-            conversation=plan.conversation,
-            client_id=lineage.turn.conversation,
-            session=lineage.turn.session,
-            length=len(lineage.history),
-            link=lineage.links[-1],
+            reply_id=reply_id,
+            conversation=turn.conversation.id,
+            scope=plan.request.scope,
+            length=len(history),
             tokens=len(plan.tokens),
-            history=extend(shared, added, meter, size),
-            pieces=rechain(source.pieces if source else None, plan.prompt.pieces, meter),
-            view=plan.view,
-            view_before=plan.view_before,
-            settled=plan.settled,
-            reply=outcome.reply,
-            generated=array("I", outcome.generated),
-            finished=outcome.finished and not lineage.turn.prefill,
-            ids=frozenset([outcome.reply_id, *calls]),
-            vouched=lineage.vouched(parent) or lineage.vouched(plan.previous),
+            history=extend(shared, history[length:], meter, size),
+            pieces=rechain(parent.pieces if parent else None, plan.prompt.pieces, meter),
+            view=view,
+            head=plan.request.head,
             sent=sent,
-            head=lineage.head,
-            rival=plan.rival,
-            written=self._written.used,
+            replies=tuple(replies),
+            computed=self._computed.used,
             leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),
-            charge=Charge(
-                meter, 4000 + _size(outcome.reply) + 4 * len(outcome.generated) + 8 * len(plan.view.notes)
-            ),
+            charge=Charge(meter, own),
         )
-        self.ledger.add(entry, lineage)
-        if plan.cut and plan.previous:
-            self.ledger.forget_line(plan.previous, parent.length if parent else 0)
+        self.ledger.add(lease, entry)
+
+
+def _options(turn: Turn) -> Json:
+    prefill = {"add_generation_prompt": False, "continue_final_message": True}
+    return {**turn.template_options, **(prefill if turn.prefill else {})}
+
+
+def _changes(request: Request, draft: Draft) -> Iterator[Change]:
+    """All in which the draft differs from the request."""
+    view, head = draft.view, request.head
+    yield from (note.change for note in view.notes)
+    yield from (Change(ChangeKind.OLD_TEXT_KEPT, request.history[at].where) for at in [*view.messages][-1:])
+    pairs = zip(reversed(draft.history), reversed(request.history), strict=True)
+    is_told = view.messages or False in view.floating  # why a user's message differs
+    different = (new for old, new in pairs if old is not new and _spelling(old) != _spelling(new))
+    if where := next((one.where for one in different if not (one.may_change and is_told)), ""):
+        yield Change(ChangeKind.FIRST_SPELLING_KEPT, where)
+    if not view.notes and view.shown.text != head.text:  # in white space alone
+        yield Change(ChangeKind.FIRST_SPELLING_KEPT, head.where)
+    if view.known.keys() - {tool.name for tool in head.tools}:
+        yield Change(ChangeKind.TOOL_KEPT_AND_MASKED, "tools")
+    if (
+        view.shown is not head
+        and view.shown.toolset == head.toolset
+        and repr(view.shown.tools) != repr(head.tools)
+    ):
+        yield Change(ChangeKind.TOOL_ORDER_KEPT, "tools")
+
+
+def _spelling(message: Message) -> Sequence[object]:
+    return message.text, message.reasoning, [repr(call.arguments) for call in message.calls]
 
 
 def _size(message: Message) -> int:
-    texts = (
-        message.text,
-        message.reasoning,
-        *message.urls,
-        *(repr(call.arguments) for call in message.calls),
-    )
+    texts = message.text, message.reasoning, *message.urls, *(repr(call.arguments) for call in message.calls)
     return 800 + sum(text.__sizeof__() for text in texts)

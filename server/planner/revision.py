@@ -1,10 +1,11 @@
 """What kind of change leads from one text to another."""
 
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 from warmline.kernels.lazy import cached_property
 from warmline.server.planner.blocks import Outline, is_named
-from warmline.server.planner.diff import Diff
+from warmline.server.planner.diff import Diff, spelled
 
 
 class Revision(Diff):
@@ -35,9 +36,10 @@ class Revision(Diff):
         (block,) = self.blocks([self.replacing[gone.index(max(gone))]])
         return not self.keeps_its_name(block)
 
-    def holding(self, texts: Collection[str]) -> list[range]:
-        """The hunks that take one of these units away."""
-        return [hunk for hunk in self.replacing if any(one.text in texts for one in self.own(hunk, "old"))]
+    def is_value(self, block: range) -> bool:
+        """Whether what changes in it has a label, or is a number. Anything else may be a rule."""
+        old, new = (re.findall(r"\d+", spelled(self.side(block, side))) for side in ("old", "new"))
+        return self.keeps_its_name(block) or bool(old and new and old != new)
 
     @property
     def keeps_a_unit(self) -> bool:

@@ -47,11 +47,6 @@ class ReplyAccumulator:
         left = dict.fromkeys(self._limits, self._most - self.usage.output)
         return replace(turn, sampling={**turn.sampling, **left, "min_tokens": 0})
 
-    @property
-    def conversation(self) -> str:
-        report = self._ends[-1].report
-        return report.conversation if report else ""
-
     def add_aside(self, iteration: Iteration) -> None:
         self._iterations.append(iteration)
 

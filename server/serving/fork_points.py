@@ -13,8 +13,7 @@ from warmline.server.turn import Message, Turn
 class ForkPoint:
     """A conversation's latest turn and its reply, which forks start from."""
 
-    conversation: str
-    turn: Turn  # as the model saw it
+    turn: Turn  # as the model saw it, with the conversation as its run left it
     reply: Message
     tools: ServerTools
 
@@ -40,7 +39,7 @@ class ForkPoints:
 
     def add(self, point: ForkPoint) -> None:
         if point.size <= self._latest.maxsize:
-            self._latest[point.turn.tenant, point.conversation] = point
+            self._latest[point.turn.tenant, point.turn.conversation.id] = point
 
     def forget(self, tenant: str, conversation: str) -> bool:
         return self._latest.pop((tenant, conversation), None) is not None

@@ -23,7 +23,7 @@ from warmline.server.serving.fork_points import ForkPoint
 from warmline.server.serving.routing import Router
 from warmline.server.shapes import json_format
 from warmline.server.threads import TenantThreads, on
-from warmline.server.turn import Call, Json, Message, RequestError, Turn
+from warmline.server.turn import Call, Conversation, Json, Message, RequestError, Turn
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -61,7 +61,9 @@ class Forks:
         self._places: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
 
     async def run(self, point: ForkPoint, tasks: Tasks, caller: Caller) -> list[Result]:
-        places = self._places.setdefault((point.turn.tenant, point.conversation), asyncio.Semaphore(AT_ONCE))
+        places = self._places.setdefault(
+            (point.turn.tenant, point.turn.conversation.id), asyncio.Semaphore(AT_ONCE)
+        )
 
         async def one(text: str) -> Result:
             runs: list[Usage] = []
@@ -116,7 +118,9 @@ def _opening(point: ForkPoint, tasks: Tasks, text: str, backend: Backend) -> tup
         reading = tuple(tool for tool in reading if tool in turn.tools)
         turn = replace(turn, messages=_through_reply(point))
     else:
-        turn = replace(turn, messages=turn.head, tools=reading)
+        turn = replace(
+            turn, messages=turn.head, tools=reading, conversation=Conversation(turn.conversation.id)
+        )
     task = Message("user", (text,), where="tasks")
     if tools.workspace:
         (task,) = Mentions(tools.workspace, tools.sizes, backend.longest).expanded([task])
@@ -126,7 +130,7 @@ def _opening(point: ForkPoint, tasks: Tasks, text: str, backend: Backend) -> tup
     sampling["thinking_token_budget"] = tasks.max_tokens // 2
     if tasks.schema is not None:
         sampling["response_format"] = json_format("result", tasks.schema)
-    turn = replace(turn.as_aside(sampling), messages=(*turn.messages, task), conversation=point.conversation)
+    turn = replace(turn.as_aside(sampling), messages=(*turn.messages, task))
     return turn, Mask("auto", reading, max_calls=4, narrowed=False) if reading else NO_CALLS
 
 

@@ -13,7 +13,6 @@ from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
 from warmline.server.context.store import Store, Text
 from warmline.server.database import StoreError
-from warmline.server.serving.conversations import is_side
 from warmline.server.turn import Message, Turn, digest
 
 _UNWRITTEN = 100_000
@@ -97,12 +96,11 @@ class Router:
 
 def _id_marks(turn: Turn) -> list[bytes]:
     """A side request says nothing of its conversation's place."""
-    is_named = turn.conversation and not is_side(turn)
-    return [digest("route", turn.tenant, turn.conversation)] if is_named else []
+    return [] if turn.is_side else [digest("route", turn.tenant, turn.conversation.id)]
 
 
 def _reply_mark(turn: Turn, place: int, reply: Message) -> bytes:
-    """A reply with the message before it, so that it is found in a history that the client has trimmed."""
+    """A reply with the message before it, by which a conversation with no name is found after a restart."""
     before = turn.messages[place - 1].meaning if place else b""
     own = reply.calls[0].id + reply.calls[0].name if reply.calls else "".join(reply.text.split())
-    return digest("route", turn.tenant, turn.conversation, before, own)
+    return digest("route", turn.tenant, turn.name, before, own)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from warmline.server import metrics
@@ -24,7 +25,7 @@ from warmline.server.masking.policy import Mask, resolve
 from warmline.server.reply import Compacted, End, Event, Iteration, Pending, Start, Usage
 from warmline.server.serving.accumulator import ReplyAccumulator
 from warmline.server.serving.conversations import Conversations
-from warmline.server.serving.counter import PromptCounter
+from warmline.server.serving.counter import measured
 from warmline.server.serving.fork_points import ForkPoint, ForkPoints
 from warmline.server.serving.forks import Forks
 from warmline.server.serving.observing import observe
@@ -48,7 +49,7 @@ class Service:
         self._in_store: dict[str, bool] = {}  # by tenant; the plain requests of the others skip the store
         self.records = Records(config.inspector)
         self.fork_points = ForkPoints(config.planner.parents_mb << 20)
-        self.conversations = Conversations(local, self.fork_points, self.records)
+        self.conversations = Conversations(local, config.planner.ledger_mb, self.fork_points, self.records)
         self.inboxes = self.conversations.inboxes
         self.forks = Forks(self._router, self._storing)
 
@@ -57,21 +58,25 @@ class Service:
         return await begun(self._way(turn, options, caller))
 
     async def _way(self, turn: Turn, options: Options, caller: Caller) -> AsyncGenerator[Event, None]:
-        # 1. Settle whose it is, where it runs and which tools it may call.
+        # 1. Resolve its conversation, and settle where it runs and which tools it may call.
         timeline = caller.timeline
         with timeline.step("settle"):
+            turn, hashes = await self.conversations.resolved(turn)
             turn, mask = await self._settle(turn, options)
         self.conversations.claim(turn)
-        timeline.conversation = turn.conversation or (turn.new_id if turn.last_run else "")
-        backend, counter = self._router.backend(turn), PromptCounter(self._local)
+        backend, conversation = self._router.backend(turn), turn.conversation
+        timeline.conversation = conversation.id if turn.name or conversation.continues else ""
 
         # 2. Recall what earlier turns cut from its history, and added.
         with timeline.step("recall"):
-            window = await self._open(turn, mask, options, counter)
+            window = await self._open(turn, mask, options)
         if window is None:
-            async with aclosing(self._run(backend, GenerationRequest(turn, mask, caller))) as events:
+            request = GenerationRequest(turn, mask, caller)
+            async with aclosing(self._run(backend, request)) as events:
                 async for event in events:
-                    timeline.is_answered = isinstance(event, End)
+                    if isinstance(event, End):
+                        self.conversations.served(hashes, request.after(event), caller.reply_id, event)
+                        timeline.is_answered = True
                     yield event
             return
 
@@ -88,23 +93,23 @@ class Service:
                 handed = [Compacted(window.handed_over)] if hands_over else []
                 if handed and turn.edits.summarising and turn.edits.summarising.pause:
                     inbox.close()
-                    reply.pause(counter.conversation or turn.conversation)
+                    reply.pause(conversation.id)
                     yield Start(reply.usage)
                     yield handed[0]
                     break
 
                 # 4. Run the model. The local backend plans, compiles, generates and records.
                 shown, mask = await self._in(window, window.shown)
-                first = counter.restart()
-                uncut, size = first if window.was_cut else None, window.budget.window
-                request = GenerationRequest(reply.limited(shown), mask, caller, size, uncut, inbox)
+                request = GenerationRequest(reply.limited(shown), mask, caller, window.budget.window, inbox)
                 async with aclosing(self._run(backend, request, window)) as events:
                     async for event in events:
+                        if isinstance(event, End):
+                            window.follow(conversation := request.after(event))
                         for sent in reply.add(event, handed):
                             yield sent
 
                 # 5. Run the calls that are ours, and take in what was steered. Either may need another run.
-                point = ForkPoint(reply.conversation, shown, reply.last, window.tools)
+                point = ForkPoint(replace(shown, conversation=conversation), reply.last, window.tools)
                 self.conversations.reached(turn, point)
                 stepped = await self._step(window, reply, point, caller)
                 is_ours = all(window.is_ours(call.name) for call in reply.last.calls)
@@ -123,6 +128,7 @@ class Service:
         if self._router.has_aliases:
             self._router.remember(turn, end.endings[0].message)
         end = await self._in(window, _closed, window, end)
+        self.conversations.served(hashes, conversation, caller.reply_id, end)
         timeline.is_answered = True
         yield end
 
@@ -133,16 +139,15 @@ class Service:
     async def _run(
         self, backend: Backend, request: GenerationRequest, window: Window | None = None
     ) -> AsyncGenerator[Event, None]:
-        """One run, of which the inspector and the conversation hear."""
+        """One run, of which the inspector hears."""
         turn, timeline = request.turn, request.caller.timeline
-        with self.records.running(turn) as run, timeline.step("run") as span:
+        with self.records.running(turn, request.run) as run, timeline.step("run") as span:
             run.is_cut = bool(window and window.was_cut)
-            async with aclosing(await backend.start(replace(request, run=run))) as events:
+            async with aclosing(await backend.start(request)) as events:
                 yield Pending()
                 async for event in events:
                     if isinstance(event, End):
                         observe(run, event, turn.tenant, window, timeline, span)
-                        self.conversations.ran(turn, request.caller.reply_id, event, run.last)
                         self.records.add(run, turn, request.mask, event)
                     yield event
 
@@ -160,11 +165,10 @@ class Service:
 
     async def count(self, turn: Turn, options: Options) -> tuple[int, int]:
         """The prompt's tokens, with the cuts that are made or due and without. No summary is written."""
+        turn, _ = await self.conversations.resolved(turn)
         turn, mask = await self._settle(turn, options)
         whole = await self._local.count(turn, mask)
-        if (
-            window := await self._open(turn, mask, options, PromptCounter(self._local), counting=True)
-        ) is None:
+        if (window := await self._open(turn, mask, options, counting=True)) is None:
             return whole, whole
         await self._in(window, window.fit)
         shown = await self._in(window, window.shown)
@@ -191,7 +195,7 @@ class Service:
     async def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
         """The mask follows the client's whole history, so a cut doesn't move a state machine."""
         turn = replace(
-            self.conversations.identified(turn),
+            turn,
             prefix=options.prefix or self._config.prefix,
             volatile=tuple(options.volatile),
         )
@@ -212,9 +216,7 @@ class Service:
                 turn = replace(turn, changes=(*turn.changes, Change(ChangeKind.CONTEXT_NOT_REDUCED, "model")))
         return turn, resolve(turn, options.tools, self._config)
 
-    async def _open(
-        self, turn: Turn, mask: Mask, options: Options, counter: PromptCounter, counting: bool = False
-    ) -> Window | None:
+    async def _open(self, turn: Turn, mask: Mask, options: Options, counting: bool = False) -> Window | None:
         """None if the request can only be passed on."""
         if self._local.sizes is None or not turn.history:
             return None
@@ -230,7 +232,7 @@ class Service:
             forks=config.fork_tool if options.fork_tool is None else options.fork_tool,
             can_call=backend.can_call,
         )
-        window = Window(turn, mask, budget, tools, counter.measure, counting)
+        window = Window(turn, mask, budget, tools, partial(measured, self._local), counting)
         if config.store.shared:  # another replica may have written
             self._in_store[turn.tenant] = True
         elif turn.tenant not in self._in_store:

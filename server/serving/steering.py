@@ -17,7 +17,7 @@ class Inboxes:
     def open(self, turn: Turn, reply_id: str) -> Iterator[Inbox]:
         inbox = Inbox(turn, reply_id, self._names)
         inbox.answer_to(reply_id)
-        inbox.answer_to(turn.conversation)
+        inbox.answer_to(turn.conversation.id)
         try:
             yield inbox
         finally:

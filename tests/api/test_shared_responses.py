@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from warmline.server.api.responses_shared import SharedResponseStore
-from warmline.server.planner.memory import unchain
+from warmline.server.memory import unchain
 from warmline.server.turn import RequestError
 
 

@@ -31,9 +31,7 @@ def exchange(one):
 
 
 @pytest.mark.parametrize("history", [[], exchange(SHAPED)])
-@pytest.mark.parametrize(
-    "fields", [{}, {"conversation": "k", "cache_key": "k"}, {"cited": ("resp_made_up",)}]
-)
+@pytest.mark.parametrize("fields", [{}, {"name": "k", "cache_key": "k"}, {"cited": ("resp_made_up",)}])
 def test_without_proof_other_instructions_find_nothing(tmp_path, history, fields):
     agent = steered(tmp_path, history, **fields)
     assert is_found(agent)
@@ -44,7 +42,7 @@ def test_without_proof_other_instructions_find_nothing(tmp_path, history, fields
 @pytest.mark.parametrize("proof", ["header", "call", "reply"])
 def test_a_proof_holds_after_a_restart_and_for_its_own_user_alone(tmp_path, proof):
     one = call("run")
-    fields = {"header": {"conversation": "c"}, "reply": {"cited": ("resp_1",)}}.get(proof, {})
+    fields = {"header": {"name": "c"}, "reply": {"cited": ("resp_1",)}}.get(proof, {})
     agent = steered(tmp_path, exchange(one), proof, user="ann", **fields)
     agent.system = "Born: 1990-11-30"
     agent.restart()

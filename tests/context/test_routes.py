@@ -16,7 +16,7 @@ from warmline.server.serving.fork_points import ForkPoint
 from warmline.server.serving.forks import Forks, Tasks
 from warmline.server.serving.routing import Router
 from warmline.server.threads import TenantThreads
-from warmline.server.turn import Message, Turn
+from warmline.server.turn import Conversation, Message, Turn
 
 BACKENDS = {name: {"url": "http://127.0.0.1:1/v1", "model": name} for name in ("big", "small")}
 REPLY = Message("assistant", ("Hello.",))
@@ -68,9 +68,10 @@ def test_each_job_has_its_route_or_follows_the_conversation(tmp_path):
 def test_a_route_outlives_a_restart_and_binds_no_other_conversation(
     tmp_path, messages, conversation, tenant, model
 ):
-    first = Turn((user("Hi"),), (tool("a"),), model="strong", conversation="c")
+    first = Turn((user("Hi"),), (tool("a"),), model="strong", name="c", conversation=Conversation("c"))
     router(tmp_path, models={"strong": "big"}).remember(first, REPLY).result()
-    later = replace(first, messages=messages, model="local", conversation=conversation, tenant=tenant)
+    later = replace(first, messages=messages, model="local", name=conversation, tenant=tenant)
+    later = replace(later, conversation=Conversation(conversation))
     assert router(tmp_path, models={"strong": "big"}).settled(later).model == model
     assert router(tmp_path, models={"strong": "small"}).settled(later).model == "local"
 

@@ -5,7 +5,7 @@ from support.agent import tool, user
 from support.reducing import Reducing, call
 
 from warmline.server.serving.steering import Inboxes
-from warmline.server.turn import Message, RequestError, Turn
+from warmline.server.turn import Conversation, Message, RequestError, Turn
 
 WORDS = "Skip the tests folder."
 
@@ -34,8 +34,8 @@ def test_a_recitation_does_not_undo_a_steer(tmp_path):
 def test_a_conversations_id_means_the_agents_reply_and_nothing_stays_behind():
     inboxes, words = Inboxes(), (user("Hi"),)
     with (
-        inboxes.open(Turn(words, (tool("a"),), conversation="c"), "agent"),
-        inboxes.open(Turn(words, conversation="c", sampling={"n": 2}), "title") as title,
+        inboxes.open(Turn(words, (tool("a"),), conversation=Conversation("c")), "agent"),
+        inboxes.open(Turn(words, conversation=Conversation("c"), sampling={"n": 2}), "title") as title,
     ):
         assert inboxes.find("", "c").reply_id == "agent" and inboxes.find("other", "c") is None
         with pytest.raises(RequestError, match="several choices"):

@@ -127,6 +127,19 @@ def test_text_stays_out_of_the_log_and_by_the_setting_out_of_the_inspector(first
     assert "/desk/search" in log and SECRET not in log
 
 
+def test_random_weights_end_at_exact_and_check_prints_their_verdicts(first, random_model, capsys):
+    def checked(*flags):
+        cli.main(["check", random_model, "--data-dir", str(first.folder / "data"), *flags])
+        return capsys.readouterr().out
+
+    eventually(lambda: not first.client.get("/v1/warmline/overview").json()["rewrites"]["running"])
+    shown = first.client.get("/v1/warmline/overview").json()["rewrites"]
+    assert shown["measured"] and not any(one["on"] for one in shown["verdicts"].values())
+    assert json.loads(checked(*FLAGS.split(), "--json"))["rewrites"]["verdicts"] == shown["verdicts"]
+    assert "fails most of the cases" in checked(*FLAGS.split())
+    assert "not measured yet" in checked(*FLAGS.split(), "--hf-overrides", '{"rms_norm_eps": 0.1}')
+
+
 def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(first, serve):
     reduced = request("chat", "Read them all.", STEPS, TOOLS, warmline={"context": {"window": 5000}})
     reduced |= {"return_token_ids": True}
@@ -145,6 +158,7 @@ def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(fi
 
     with serve() as second, ExitStack() as stack:
         client = second.client
+        assert client.get("/v1/warmline/overview").json()["rewrites"]["measured"]
         after = client.post(PATHS["chat"], json=reduced).json()
         assert "result_offloaded" in str(after["warmline"]["changes"])
         assert after["prompt_token_ids"] == before["prompt_token_ids"] and client.get(FILE).text == SECRET
@@ -156,3 +170,4 @@ def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(fi
         assert all(map(failure, streams))
         assert status(client, "/health") in (503, None)
         assert second.process.wait() == 1
+        assert "Measured the rewrites" not in (second.folder / "log").read_text()

@@ -3,18 +3,27 @@
 import asyncio
 import json
 import re
+import time
 from pathlib import Path
 
 import anthropic
 import openai
 import pytest
-from support.http import PATHS, kept, steered
+from support.agent import Server
+from support.http import PATHS, body, gauge, kept, send, steered
 from support.models import GRANITE
 from support.relay import relaying
 from support.sdks import Sdks, Step, request
 
+from warmline.server.measuring import cases
+from warmline.server.measuring.trial import Trial
+from warmline.server.measuring.verdicts import judged
+from warmline.server.planner.rewrites import Rewrite, Rewrites
+from warmline.server.turn import Call, Message
+
 pytestmark = pytest.mark.slow
 
+STABLE = {"warmline": {"prefix": "stable"}}
 TASK = "Look up the user with the email ana@example.com, then get the balance of that user id."
 TOOLS = [
     {
@@ -66,6 +75,7 @@ def chat(url, stream):
             "tools": [{"type": "function", "function": tool} for tool in TOOLS],
             "temperature": 0,
             "parallel_tool_calls": False,
+            "extra_body": STABLE,
         }
         if stream:
             with sdk.chat.completions.stream(**request, stream_options={"include_usage": True}) as events:
@@ -94,6 +104,7 @@ def responses(url, stream):
             "tools": [{"type": "function"} | tool for tool in TOOLS],
             "temperature": 0,
             "parallel_tool_calls": False,
+            "extra_body": STABLE,
         }
         if stream:
             with sdk.responses.stream(**request) as events:
@@ -130,7 +141,7 @@ def messages(url, stream):
             ],
             "max_tokens": 200,
             "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
-            "extra_body": {"temperature": 0},
+            "extra_body": {"temperature": 0} | STABLE,
         }
         if stream:
             with sdk.messages.stream(**request) as events:
@@ -156,7 +167,7 @@ def messages(url, stream):
 def test_a_tool_loop_finishes_with_its_history_cached(url, loop, stream):
     made, before, answer = [], 0, ""
     for text, calls, prompt, cached in loop(url, stream):
-        assert cached >= kept(before) - 96  # once its place is learned, the clock floats before the last step
+        assert cached >= kept(before) - 96  # the clock may float behind the last result
         made, before = made + [call[1:] for call in calls], prompt
         if not calls:
             answer = text
@@ -285,3 +296,89 @@ def test_openais_agents_sdk_finishes_a_loop(url, kind, stream):
 
     agents.set_tracing_disabled(True)
     assert "125" in asyncio.run(run(asked := [])) and asked == ["u_73"]
+
+
+def test_an_agent_goes_on_in_the_folder_that_its_call_moved_it_to(url):
+    """At the defaults, on a server that has seen this agent and on one that hasn't."""
+    import agents
+
+    def run():
+        state = {"folder": "/srv/alpha", "minute": 0, "listed": []}
+
+        def change_folder(path: str) -> str:
+            """Change the current folder."""
+            state["folder"] = path
+            return "Done."
+
+        def list_files(path: str) -> str:
+            """List the files in a folder."""
+            state["listed"].append(path)
+            return "a.txt"
+
+        def instructions(*_):
+            state["minute"] += 1
+            return f"You manage files.\nTime: 10:{10 + state['minute']}\nCurrent folder: {state['folder']}"
+
+        agent = agents.Agent(
+            "files",
+            instructions=instructions,
+            model=agents.OpenAIChatCompletionsModel(
+                GRANITE, openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-")
+            ),
+            model_settings=agents.ModelSettings(temperature=0, max_tokens=60, parallel_tool_calls=False),
+            tools=[*map(agents.function_tool, (change_folder, list_files))],
+        )
+        first = asyncio.run(agents.Runner.run(agent, "Change the folder to /srv/beta."))
+        asked = {"role": "user", "content": "List the files in the current folder."}
+        asyncio.run(agents.Runner.run(agent, [*first.to_input_list(), asked]))
+        return state["listed"]
+
+    agents.set_tracing_disabled(True)
+    assert run() == run() == ["/srv/beta"]
+
+
+def test_the_measuring_refuses_a_note_before_the_call_and_accepts_a_rewrite_that_changes_nothing(client):
+    """The cases are answered through vLLM's completions route, whose text has the call in it."""
+    planner = Server(notes="before_call").planner
+
+    async def answer(plans):
+        asked = {"prompt": [plan.tokens.tolist() for plan in plans], "temperature": 0, "max_tokens": 32}
+        choices = (
+            client.post("/v1/completions", json=asked | {"model": GRANITE}).json()["choices"] if plans else []
+        )
+        found = (re.search(r'"name": "(\w+)", "arguments": (.*)', one["text"]) for one in choices)
+        return [Message("assistant", calls=(Call("", one[1], {"": one[2]}),) if one else ()) for one in found]
+
+    trial, group = Trial(planner, answer), {"passes the value on": cases.passes}
+    noted, same = (
+        judged(asyncio.run(trial.scores(group, Rewrites(frozenset([rewrite])))))
+        for rewrite in (Rewrite.LOOP_NOTE, Rewrite.TOOL_MASKED)  # no tool leaves in these cases
+    )
+    assert not noted.on and noted.reason.startswith("passes the value on")
+    assert same.on and same.right_with == same.right_without == noted.right_without
+
+
+def test_at_the_defaults_a_chat_with_a_clock_comes_to_keep_its_history_cached(client):
+    """The first verdict is the one that it needs. The requests meanwhile are all that is counted."""
+    prompts, tokens = gauge(client, "vllm:prompt_tokens_total"), 0
+    while "chat_floating" not in (
+        verdicts := client.get("/v1/warmline/overview").json()["rewrites"]["verdicts"]
+    ):
+        tokens += send(client, "chat", body("chat", "Hi", tokens=1)).prompt
+        time.sleep(20)
+    assert verdicts["chat_floating"]["on"], verdicts
+    assert gauge(client, "vllm:prompt_tokens_total") == prompts + tokens
+
+    history, replies = [{"role": "user", "content": "Read this list. " + "apple, pear, plum, " * 80}], []
+    for minute in range(4):
+        system = {"role": "system", "content": f"Be brief.\nCurrent time: 10:2{minute}"}
+        replies.append(
+            send(client, "chat", {"messages": [system, *history], "max_tokens": 24, "temperature": 0})
+        )
+        history += [
+            {"role": "assistant", "content": replies[-1].text},
+            {"role": "user", "content": "What time is it?"},
+        ]
+    assert (
+        all(one.cached >= kept(replies[0].prompt) - 32 for one in replies[2:]) and "10:23" in replies[-1].text
+    )

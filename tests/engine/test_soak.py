@@ -57,7 +57,7 @@ def client(start, tmp_path_factory):
     flags = (
         "--load-format dummy --served-model-name tiny --max-model-len 16000 --api-key one two --speculate on"
     )
-    flags += f" --num-gpu-blocks-override 1281 --mm-processor-cache-gb 0.02 --config {config}"
+    flags += f" --num-gpu-blocks-override 1281 --mm-processor-cache-gb 0.02 --config {config} --prefix stable"
     options = ["--default-chat-template-kwargs", '{"enable_thinking": false}']
     with start(seeing(config.with_name("model")), *flags.split(), *options) as client:
         yield client

@@ -13,17 +13,18 @@ from support.families import table_row
 from support.grammars import accepts, closed
 
 from warmline.server.api.chat import Chat
+from warmline.server.backends.offline import OfflinePlanner
 from warmline.server.config import Config, PlannerSettings, ToolPolicy
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.policy import Mask, resolve
 from warmline.server.masking.reader import CallReader
 from warmline.server.masking.thoughts import Thinking, ThoughtReader
-from warmline.server.planner.codec import BREAK
-from warmline.server.planner.effort import with_known_effort
 from warmline.server.planner.miss import shared_length
-from warmline.server.planner.planner import Limits, Outcome
-from warmline.server.planner.probe import Prober
-from warmline.server.planner.template import chat_message
+from warmline.server.planner.planner import Limits
+from warmline.server.rendering.codec import BREAK
+from warmline.server.rendering.effort import with_known_effort
+from warmline.server.rendering.probe import Prober
+from warmline.server.rendering.template import chat_message
 from warmline.server.turn import Call, Message, RequestError, Tool
 
 TEXT = {"type": "string"}
@@ -78,9 +79,10 @@ class Session:
 
     volatile = ()
 
-    def __init__(self, model, thinks=None, returns_thoughts=True, prefix="stable"):
+    def __init__(self, model, thinks=None, returns_thoughts=True, prefix="stable", notes=None):
         self.model, self.renderer, self.prefix = model, model.checked.renderer, prefix
-        self.planner = model.checked.planner(Limits(1 << 20, 1), PlannerSettings())
+        self.planner = model.checked.planner(Limits(1 << 20, 1), PlannerSettings(notes=notes))
+        self.offline = OfflinePlanner(self.planner)
         self.render, self.seen = Prober(self.renderer, self.renderer.stops), []
         self.system, self.tools = f"Be brief.\n{said()}\nIt is 10:00.", [tool("read"), tool("write")]
         self.history, self.returns_thoughts = [Message("user", (said(),))], returns_thoughts
@@ -104,7 +106,7 @@ class Session:
         turn = replace(
             Chat(self.body, {"x-session-id": "one"}).turn, prefix=self.prefix, volatile=self.volatile
         )
-        self.plan = self.planner.plan(turn, resolve(turn, ToolPolicy(), Config()))
+        self.plan = self.offline.plan(turn, resolve(turn, ToolPolicy(), Config()))
         self.text, self.request = self.renderer.codec.decode(self.plan.tokens), turn
         self.cached = max((shared_length(one, self.plan.tokens) for one in self.seen), default=0)
         made = [
@@ -116,7 +118,7 @@ class Session:
             Message("user", (said(),))
         ]
         generated = self.written(turn, reply, following) if generates else []
-        self.planner.record(self.plan, Outcome(f"r{next(_numbers)}", reply, generated, bool(generated), 0))
+        self.offline.record(reply, generated)
         self.seen.append(self.plan.tokens + array("I", generated[:-1]))
         self.history += [reply if self.returns_thoughts else replace(reply, reasoning=""), *following]
         return self.plan
@@ -213,13 +215,13 @@ def test_floating_text_is_there_once_and_costs_only_the_exchange_after_it(model,
         assert number not in (1, 2, 3) or task.rstrip(".") in cached
 
 
-def test_a_note_in_a_loop_stands_outside_any_result(model):
-    session = Session(model)
+def test_a_note_after_a_result_stands_outside_any_result(model):
+    session = Session(model, notes="after_result")
     for _ in range(2):
         session.turn(1)
     EVENTS["clock"](session)
     session.turn(1)
-    result = session.request.messages[-3].text.strip()
+    result = session.request.messages[-1].text.strip()
     between = session.text.partition(result)[2].partition("10:07")[0]
     has_no_frame = model.name in (
         "deepseek-v3.1",

@@ -70,7 +70,7 @@ def test_notes_that_a_template_would_lose_are_turned_off(load, with_template, ca
     found = {one["feature"]: one["verdict"] for one in json.loads(capsys.readouterr().out)["checks"]}
     assert ended.value.code == 1 and (found["prompts"], found["notes"]) == ("yes", "wrong")
     planner = load(folder).checked.planner(Limits(1000, 1), PlannerSettings())
-    assert planner.plan(Turn((user("Hi"),)), NO_CALLS).lineage.turn.prefix == "exact"
+    assert planner.plan(Turn((user("Hi"),)), NO_CALLS).request.turn.prefix == "exact"
 
 
 def test_check_prints_a_table_and_names_a_missing_model(random_model, tmp_path, capsys):
@@ -148,3 +148,15 @@ def test_a_prefill_is_no_thought():
         Outputs(engine, None, None).of(turn, NO_CALLS, "<think>\n\n</think>\n\nIt is", False)
     )
     assert output.thoughts().feed(" one.") == ("", " one.") and output.in_thought is False
+
+
+def test_verdicts_are_kept_under_the_weights_that_they_were_measured_on(load, random_model, tmp_path):
+    from warmline.server.engine.fingerprint import verdicts_path
+
+    folder = shutil.copytree(random_model, tmp_path / "model")
+    model, paths = load(str(folder)), []
+    for weights in (None, b"a" * 5000, b"a" * 5000, b"a" * 4000 + b"b" * 1000):
+        if weights:
+            (folder / "model.safetensors").write_bytes(weights)
+        paths.append(verdicts_path(tmp_path, model.checked, model.args, PlannerSettings()))
+    assert paths[0] is None and paths[1] == paths[2] != paths[3]

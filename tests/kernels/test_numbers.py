@@ -14,7 +14,7 @@ from warmline.kernels.numbers import numbers
 from warmline.kernels.vocabulary import Suffixes
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.formats import FORMATS
-from warmline.server.masking.rehearsal import sample_grammars
+from warmline.server.masking.warmup import sample_grammars
 from warmline.server.turn import Tool
 
 values = st.decimals(-150, 150, places=2) | st.sampled_from([0, 1, 10, 100, -10]).map(Decimal)
@@ -45,10 +45,10 @@ def test_it_takes_exactly_the_numbers_in_range(low, high, integer, step, tried):
         assert bool(lexeme and takes(lexeme, text)) == (is_valid and not (step and value % step)), text
 
 
-def test_after_the_rehearsal_a_call_of_new_tools_walks_few_tokens(tokenizer, vocabulary, monkeypatch):
+def test_after_the_warm_up_a_call_of_new_tools_walks_few_tokens(tokenizer, vocabulary, monkeypatch):
     guides, walked, walk = Guides(vocabulary), [], Suffixes._walk
     for grammar in sample_grammars(MaskCompiler(FORMATS["hermes"]), None):
-        guides.rehearse(grammar)
+        guides.warm_up(grammar)
     monkeypatch.setattr(
         Suffixes, "_walk", lambda own, *args: walked.append(len(own._ids)) or walk(own, *args)
     )

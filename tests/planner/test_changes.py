@@ -1,7 +1,9 @@
-"""Text that keeps changing: notes where descent is proven, and floating where it is known."""
+"""Text that keeps changing: notes with proof, and floating where it is known."""
 
+import gc
 from dataclasses import replace
 from itertools import count, pairwise
+from types import FunctionType, ModuleType
 
 import pytest
 from support.agent import FAMILIES, Agent, Server, tool, user
@@ -52,7 +54,7 @@ def misses(served):
 def test_a_shape_costs_its_agent_one_miss_at_most(shape, named, calls, gap):
     server = Server()
     for number in range(3):
-        agent = Changing(server, SHAPES[shape], 3 * number, gap, conversation=f"c{number}" if named else "")
+        agent = Changing(server, SHAPES[shape], 3 * number, gap, name=f"c{number}" if named else "")
         served, states = zip(*agent.run(calls), strict=True)
         assert len(misses(served)) <= (number == 0)
         # Whatever the reply says: no turn goes back further than the exchanges behind floating text.
@@ -103,7 +105,7 @@ def test_floating_text_stays_where_it_is_until_it_changes():
 
 @pytest.mark.parametrize(("conversation", "stays"), [("c", True), ("", False)])
 def test_an_old_copy_far_back_stays_only_with_proof(conversation, stays):
-    agent = Agent(Server(volatile=["Date: .*"]), f"{RULES}\nDate: Monday", conversation=conversation)
+    agent = Agent(Server(volatile=["Date: .*"]), f"{RULES}\nDate: Monday", name=conversation)
     before = [agent.answer(CODE * 4) for _ in range(5)][-1]
     agent.system = f"{RULES}\nDate: Tuesday"
     served = agent.answer()
@@ -119,7 +121,7 @@ def test_a_users_floating_text_never_passes_for_the_operators():
     first = agent.step()
     assert "user<|end_of_role|>Fix it.\n\nNote: one<|end_of_text|>" in first.text
     agent.history[0] = user("Fix it.\nNote: two")
-    assert "from the user's earlier message when you answer:\nNote: two" in agent.step().text
+    assert "from the user's earlier message, in case it is needed:\nNote: two" in agent.step().text
 
 
 def test_a_whole_question_never_floats():
@@ -143,7 +145,7 @@ def test_what_is_learned_is_one_agents_and_holds_no_text():
     ):
         turn = other.turn
         assert list(other.answer().plan.tokens) == server.plain(turn)
-    assert "branch" not in repr(vars(server.planner._resources.agents))
+    assert "branch" not in repr(server.planner._agents._agents)
 
 
 def test_a_moved_reminder_leaves_its_old_copy_and_the_loop_cached():
@@ -188,7 +190,9 @@ def test_after_a_tick_an_edit_costs_what_follows_it_and_is_what_is_blamed(edit):
         "later rule": ("\nNever push.", "", ("system_changed", "messages[0]")),
         "first message": ("Fix the bug.", "Write a poem.", ("messages_changed", "messages[1].content")),
     }[edit]
-    assert served.text.startswith(before.text.partition(gone)[0]) and gone not in served.text
+    # The head is rendered anew as a whole, so it is cached only as far as the old clock.
+    cached = before.text.partition("10:00" if edit == "later rule" else gone)[0]
+    assert served.text.startswith(cached) and gone not in served.text
     assert (served.miss.cause, served.miss.where) == miss and "10:03" in served.text
     assert (served.difference.was, served.difference.now) == (gone, new)
 
@@ -220,7 +224,7 @@ def test_with_no_instructions_a_first_note_goes_behind_the_tools(family):
 
 @pytest.mark.parametrize("cites", [False, True])
 def test_a_window_that_slides_over_like_messages_is_no_rewording(cites):
-    agent = Agent(Server(), task=f"Turn: 0\n{CODE}", conversation="c")
+    agent = Agent(Server(), task=f"Turn: 0\n{CODE}", name="c")
     for number in range(1, 6):
         agent.fields["cited"] = (agent.server.reply_id,) if cites else ()
         served = agent.answer(f"Turn: {number}\n{CODE}")
@@ -228,3 +232,76 @@ def test_a_window_that_slides_over_like_messages_is_no_rewording(cites):
             n >= number - 2 for n in range(number)
         ]
         del agent.history[:-3]
+
+
+def test_a_block_that_one_conversation_loses_costs_another_nothing():
+    """The second one's block moves on to its next question, with other words."""
+
+    def memory(text):
+        return f"\n\n<memory>\n[Recalled.]\n- {text}\n</memory>"
+
+    server = Server()
+    for name, later in (("parser", ""), ("lexer", memory("Tests run at night."))):
+        agent = Agent(server, task=f"Check the {name}." + memory(f"The {name} is old."), name=name)
+        agent.step(CODE)
+        before = agent.answer(f"Go on.{later}")
+        agent.history[0] = user(f"Check the {name}.")
+        served = agent.answer()
+    assert served.cached >= len(before.plan.tokens) and served.miss is None
+
+
+def test_a_block_that_moved_on_and_was_then_withdrawn_leaves_no_copy():
+    block = "\n\n<reminder>\nNever push.\n</reminder>"
+    agent = Agent(Server(), task=f"Fix it.{block}")
+    agent.step()
+    agent.answer(f"Go on.{block}")
+    agent.history[0] = user("Fix it.")
+    assert agent.step().text.count("Never push.") == 2
+    agent.history[-3] = user("Go on.")
+    assert "Never push." not in agent.step().text
+
+
+def test_a_forgotten_conversation_leaves_none_of_its_text():
+    def texts_in(thing, seen):
+        if id(thing) not in seen and not isinstance(thing, type | ModuleType | FunctionType):
+            seen.add(id(thing))
+            yield from [thing] if isinstance(thing, str) else ()
+            for inner in gc.get_referents(thing):
+                yield from texts_in(inner, seen)
+
+    server = Server()
+    agent = Changing(server, SHAPES["branch"], name="c")
+    agent.system, agent.tools = f"{RULES}\n\nThe word is hush.", [tool("a", "Says hush.")]
+    list(agent.run(calls=True, turns=3))
+    own, skipped = server.tenants[""], {id(server.template), id(server.template.codec)}
+    assert any("hush" in text for text in texts_in(own, set(skipped)))
+    assert own.planner.ledger.forget("c")
+    gc.collect()
+    assert not [text for text in texts_in(own, set(skipped)) if "hush" in text]
+
+
+def test_the_first_project_keeps_the_head_that_it_has_in_the_cache():
+    server = Server()
+    for number, project in enumerate(("alpha", "beta", "alpha")):
+        agent = Agent(server, f"{RULES}\n\nFolder: /srv/{project}", task=f"Task {number}.")
+        agent.tools = [tool("a", RULES * 12)]
+        served = agent.step()
+    assert not served.kinds and served.cached > len(served.plan.tokens) - 16
+
+
+@pytest.mark.parametrize(
+    ("text", "was", "now"),
+    [
+        ('{"rows":[' + '{"id":1,"ok":true},' * 40 + '{"id":2,"ok":@}]}', "true", "false"),
+        ("请把这个模块保持整洁" * 40 + "并且使用@缩进", "制表符", "空格"),
+        ("x" * 400 + "-@", "1", "2"),
+    ],
+    ids=["compact JSON", "Chinese", "one long word"],
+)
+def test_the_diff_of_a_miss_shows_an_edit_late_in_a_text_with_no_spaces(text, was, now):
+    agent = Agent(Server())
+    agent.step(text.replace("@", was))
+    agent.step()
+    agent.history[2] = replace(agent.history[2], parts=(text.replace("@", now),))
+    shown = agent.step().difference
+    assert shown.was.endswith(was) and shown.now.endswith(now) and len(shown.was) < 40

@@ -40,19 +40,25 @@ def test_a_changed_value_is_appended_and_stays_in_its_place(any_server, old, new
     assert extends(second, first) and extends(third, second)
     assert new in second.text.partition("Fix the bug.")[2] and third.text.count(new) == 1
     assert second.kinds == {"value_appended"}
-    assert "up-to-date information when you answer:" in second.text
+    assert second.text.index("It worked.") < second.text.index(new)
 
 
 @pytest.mark.parametrize(
-    ("place", "order"), [("before_call", ["10:01", "It worked."]), ("after_result", ["It worked.", "10:01"])]
+    ("place", "order"),
+    [
+        (None, ["It worked.", "10:01", "</tool_response>"]),
+        ("after_result", ["It worked.", "</tool_response>", "10:01"]),
+        ("in_result", ["It worked.", "10:01", "</tool_response>"]),
+        ("before_call", ["10:01", "It worked."]),
+    ],
 )
-def test_a_note_leaves_the_result_last_unless_told_otherwise(place, order):
+def test_a_note_follows_the_result_unless_told_otherwise(place, order):
     agent = Agent(Server(notes=place), "It is 10:00.")
     first = agent.step()
     agent.system = "It is 10:01."
     second = agent.step()
     assert sorted(order, key=second.text.index) == order
-    assert second.text.startswith(first.text) == (place == "after_result")
+    assert second.text.startswith(first.text) == (place != "before_call")
 
 
 def test_midnight_in_a_template_that_prints_the_date():
@@ -92,7 +98,10 @@ def test_new_conversations_share_the_tools_once_the_varying_part_is_known():
         served.append(agent.step())
     assert not served[0].kinds and served[2].kinds == {"varying_part_moved"}
     assert served[2].cached > 0.95 * len(served[2].plan.tokens)
-    assert "when you answer:\nFolder: /srv/gamma" in served[2].text and "beta" not in served[2].text
+    assert (
+        served[2].text.index("Folder: /srv/gamma") > served[2].text.rindex("</tools>")
+        and "beta" not in served[2].text
+    )
     assert extends(agent.step(), served[2])
 
 
@@ -195,31 +204,35 @@ def test_the_diff_of_a_miss_shows_the_edit_although_the_clock_moved_too(any_serv
         agent.answer(LONG + " Use tabs.")
     agent.history[edited] = user(LONG + " Use spaces.")
     served = agent.answer()
-    shown = any_server.planner.difference(served.plan, served.miss)
+    shown = served.difference
     assert served.miss.where == f"messages[{edited + 1}].content"
     assert shown.before.endswith("tidy. Use ") and len(shown.before) < 300
     assert shown.was.startswith("tabs.") and shown.now.startswith("spaces.")
 
 
 def test_a_title_request_and_a_dead_branch_leave_the_main_line_alone():
-    agent = Agent(Server(), "It is 10:00.", conversation="c")
+    agent = Agent(Server(), "It is 10:00.", name="c")
     agent.step()
     agent.system = "It is 10:01."
     main = agent.step()
-    title = Turn((Message("system", ("Write a title.",)), user("Fix the bug.")), conversation="c")
-    assert agent.server.serve(title, Message("assistant", ("A bug",))).plan.rival == ""
+    title = Turn((Message("system", ("Write a title.",)), user("Fix the bug.")), name="c")
+    assert agent.server.serve(title, Message("assistant", ("A bug",))).conversation.rival == ""
     agent.server.serve(
         replace(agent.turn, messages=(*agent.turn.messages, user("Or not."))), Message("assistant")
     )
     served = agent.step()
-    assert extends(served, main) and served.plan.continues.lease == main.plan.lease
+    assert (
+        extends(served, main)
+        and served.conversation.continues
+        and served.conversation.parent.lease == main.lease
+    )
 
 
 def test_a_stranger_who_is_further_into_the_same_words_does_not_hide_the_own_turn():
     server = Server()
     ahead, behind = (
-        Agent(server, "Balance: 1", conversation="a"),
-        Agent(server, "Balance: 5", conversation="b"),
+        Agent(server, "Balance: 1", name="a"),
+        Agent(server, "Balance: 5", name="b"),
     )
     ahead.answer()
     ahead.answer()

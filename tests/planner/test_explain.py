@@ -8,7 +8,7 @@ from support.shapes import RULES, SHAPES, dressed
 from warmline.benchmarks.inputs import read_recording
 from warmline.server import cli
 from warmline.server.commands.explain import totals
-from warmline.server.commands.rehearsal import rehearse
+from warmline.server.commands.replay import costs
 from warmline.server.config import Config
 
 
@@ -33,7 +33,7 @@ def explain(tmp_path, capsys, monkeypatch, tokenizer):
 
     def explain(text, *flags):
         (tmp_path / "r.jsonl").write_bytes(text.encode())
-        cli.main(["explain", str(tmp_path / "r.jsonl"), "--model", GRANITE, *flags])
+        cli.main(["explain", str(tmp_path / "r.jsonl"), "--model", GRANITE, "--prefix", "stable", *flags])
         return capsys.readouterr().out
 
     return explain
@@ -113,7 +113,7 @@ def test_a_bad_recording_is_refused_with_its_line(explain, text, cause):
 def test_real_clients_recompute_only_what_they_rewrite(data, family):
     turns = {}
     for file in (data / "clients").glob("*.jsonl"):
-        for number, turn in enumerate(rehearse(read_recording(file), template(family), Config(), None, 16)):
+        for number, turn in enumerate(costs(read_recording(file), template(family), Config(), "stable", 16)):
             turns[file.stem, number] = turn
     total = totals(list(turns.values()))
     assert len(turns) == 254 and total["refused"] == 0
@@ -127,6 +127,6 @@ def test_opencode_in_a_third_project_starts_with_its_head_cached(data):
     files = [read_recording(data / "clients" / f"opencode.{name}.jsonl") for name in ("a", "b", "nextday")]
     firsts = [next(request for request in requests if request.body.get("tools")) for requests in files]
     stock, ours = (
-        list(rehearse(firsts, template("granite4"), Config(), way, 16))[-1] for way in ("off", "stable")
+        list(costs(firsts, template("granite4"), Config(), way, 16))[-1] for way in ("off", "stable")
     )
     assert stock.cached < 0.5 * stock.prompt and ours.cached >= 0.9 * ours.prompt

@@ -14,15 +14,15 @@ SECRETS = [
     ("It expires 04/2027", "It expires 05/2028"),
     ("Name: April", "Name: August"),
 ]
-SHARED_KEY = {"conversation": "k", "cache_key": "k"}
+SHARED_KEY = {"name": "k", "cache_key": "k"}
 NAMES = [
     ({}, {}),
     (SHARED_KEY, SHARED_KEY),
-    ({"conversation": "a"}, {"conversation": "b"}),
-    ({"conversation": "a"}, {}),
-    ({"conversation": "k"}, SHARED_KEY),
-    ({"conversation": "c", "user": "ann"}, {"conversation": "c", "user": "bob"}),
-    ({"conversation": "c", "user": "ann"}, {"conversation": "c"}),
+    ({"name": "a"}, {"name": "b"}),
+    ({"name": "a"}, {}),
+    ({"name": "k"}, SHARED_KEY),
+    ({"name": "c", "user": "ann"}, {"name": "c", "user": "bob"}),
+    ({"name": "c", "user": "ann"}, {"name": "c"}),
 ]
 
 
@@ -62,11 +62,10 @@ def test_users_who_go_on_from_one_shared_call_are_strangers_to_each_other():
 def test_a_cited_reply_is_proof_for_whoever_cites_it():
     server = Server()
     ann, bob = Agent(server, "It is 10:00."), Agent(server, "It is 10:00.")
-    first = ann.answer()
-    (entry,) = server.planner.ledger.parents(first.plan.lineage)
+    ann.answer()
     bob.history = list(ann.history)
     ann.system = bob.system = "It is 10:01."
-    ann.fields["cited"], bob.fields["cited"] = (entry.id,), ("resp_guessed",)
+    ann.fields["cited"], bob.fields["cited"] = (server.reply_id,), ("resp_guessed",)
     assert "10:00" not in server.serve(bob.turn, Message("assistant")).text
     ann.history[-1] = user("And then?")
     assert ann.answer().kinds == {"value_appended"}
@@ -80,17 +79,17 @@ def test_the_name_on_a_system_message_is_not_kept_for_another():
 
 
 @pytest.mark.parametrize("examples", [[], [user("Hi"), Message("assistant", ("Hello.",))]])
-@pytest.mark.parametrize("named", [{}, {"conversation": "ann"}])
+@pytest.mark.parametrize("named", [{}, {"name": "ann"}])
 def test_a_stranger_is_never_given_anothers_conversation_id(examples, named):
     server = Server()
     ann, bob = Agent(server, "Card: 4111", **named), Agent(server, "Card: 5500")
     ann.history, bob.history = ([*examples, *agent.history] for agent in (ann, bob))
-    ids = [[agent.answer().plan.conversation for agent in (ann, bob)] for _ in range(3)]
+    ids = [[agent.answer().conversation.id for agent in (ann, bob)] for _ in range(3)]
     assert not {own for own, _ in ids} & {own for _, own in ids}
 
 
 def test_a_conversation_with_no_name_and_no_twin_keeps_its_id():
     agent = Agent(Server())
-    ids = {agent.answer(f"Question {number}.").plan.conversation for number in range(3)}
+    ids = {agent.answer(f"Question {number}.").conversation.id for number in range(3)}
     agent.history[0] = replace(agent.history[0], parts=("Edited.",))
-    assert ids == {agent.answer().plan.conversation}
+    assert ids == {agent.answer().conversation.id}

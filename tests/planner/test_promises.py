@@ -1,17 +1,21 @@
 """Random conversations, and random edits of any words, against the planner's promises."""
 
+import os
 import random
 import re
+from array import array
 from dataclasses import replace
 from functools import cache
 from itertools import count
 
-import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.agent import FAMILIES, Agent, Server, tool
 
+from warmline.server.backends.offline import OfflinePlanner
+from warmline.server.measuring.trial import PLACEMENTS
 from warmline.server.planner.miss import shared_length
+from warmline.server.planner.rewrites import NONE, Rewrite, Rewrites
 from warmline.server.turn import Message
 
 families = st.sampled_from(FAMILIES)
@@ -27,6 +31,18 @@ WORD = re.compile(r"Q[a-j]+q")
 CUE = 12  # tokens of a prompt's end, and of a message's frame
 _numbers, _tenants = count(), count()
 cached_server = cache(Server)
+# With any verdicts that the measuring may come to, or with all rewrites on.
+modes = st.just({}) | st.builds(
+    lambda on, placement: {"prefix": "auto", "measured": Rewrites(on, placement)},
+    st.frozensets(st.sampled_from(Rewrite)),
+    st.sampled_from(PLACEMENTS),
+)
+
+
+def examples(number):
+    """`FUZZ=20` draws twenty times as many, from fresh seeds."""
+    times = int(os.environ.get("FUZZ", 1))
+    return settings(max_examples=number * times, derandomize=times == 1)
 
 
 def word():
@@ -38,11 +54,12 @@ def line(draw):
     return draw.choice(FORMS).format(word(), word(), word())
 
 
-def fresh(family, seed=0, **fields):
+def fresh(family, seed=0, measured=NONE, **fields):
     """Its words depend on the seed alone, not on the tests that ran before."""
     global _numbers
     server, draw, _numbers = cached_server(family), random.Random(seed), count(seed * 97)
     server.seen.clear()
+    server.tenants = {"": OfflinePlanner(server.planner, measured)}
     system, task = ("\n".join(line(draw) for _ in range(size)) for size in (7, 4))
     return Agent(server, **{"system": system, "task": task, "tenant": f"t{next(_tenants)}"} | fields)
 
@@ -103,19 +120,19 @@ def plain_text(agent, turn):
     return agent.server.planner.encoder.decode(agent.server.plain(turn))
 
 
-@settings(max_examples=60)
-@given(families, texts, st.lists(st.tuples(st.booleans(), texts), min_size=1, max_size=5))
-def test_plain_when_plain(family, system, steps):
-    agent = fresh(family, system=system)
+@examples(60)
+@given(families, texts, st.lists(st.tuples(st.booleans(), texts), min_size=1, max_size=5), modes)
+def test_plain_when_plain(family, system, steps, mode):
+    agent = fresh(family, system=system, **mode)
     for calls, text in steps:
         turn, served = agent.turn, (agent.step if calls else agent.answer)(text)
         assert list(served.plan.tokens) == agent.server.plain(turn) and not served.kinds
 
 
-@settings(max_examples=250)
-@given(families, seeds, edit_lists, names, st.booleans())
-def test_never_stale_and_said_aloud(family, seed, script, conversation, proves):
-    agent = fresh(family, seed, conversation=conversation)
+@examples(250)
+@given(families, seeds, edit_lists, names, st.booleans(), modes)
+def test_never_stale_and_said_aloud(family, seed, script, name, proves, mode):
+    agent = fresh(family, seed, name=name, **mode)
     for turn, served, gone in talk(
         agent, [(kind, calls and proves, *rest) for kind, calls, *rest in script], proves
     ):
@@ -130,11 +147,11 @@ def test_never_stale_and_said_aloud(family, seed, script, conversation, proves):
         assert served.kinds or served.text == plain
 
 
-@settings(max_examples=150)
-@given(families, seeds, st.integers(0, 3), edit_lists, edit_lists, st.booleans())
-def test_never_anothers(family, seed, shared, first, second, calls):
+@examples(150)
+@given(families, seeds, st.integers(0, 3), edit_lists, edit_lists, st.booleans(), modes)
+def test_never_anothers(family, seed, shared, first, second, calls, mode):
     """Two users share an API key, a `prompt_cache_key` and their first turns, and then take turns."""
-    ann = fresh(family, seed, conversation="k", cache_key="k")
+    ann = fresh(family, seed, name="k", cache_key="k", **mode)
     bob = Agent(ann.server, ann.system, task=ann.history[0].text, **ann.fields)
     for _ in range(shared):
         text = word()
@@ -151,56 +168,48 @@ def test_never_anothers(family, seed, shared, first, second, calls):
             assert set(re.findall(r"Q[a-j]+q|T\d+x", served.text)) <= sent[agent]
 
 
-def assert_never_worse(family, seed, script, proves):
-    """Beside a cache of the template's own prompts. The client always has proof, or never."""
-    agent, stock, before, encoder = fresh(family, seed), None, None, cached_server(family).planner.encoder
-    script = [(kind, calls and proves, *rest) for kind, calls, *rest in script if kind != "retry"]
-    # With no proof a tool that goes is a miss, and it stood where the first order had it.
-    script = [step for step in script if proves or step[0] != "shuffle"]
-    saved = 0  # while an earlier spelling was kept. An edit that ends that may give some of it back
-    for turn, served, _ in talk(agent, script, proves):
-        agent.fields["cited"] = (agent.server.reply_id,) if proves else ()
-        plain, view = agent.server.plain(turn), served.plan.view
-        theirs = len(plain) - (shared_length(stock, plain) if stock else 0)
-        is_unknown = served.plan.previous is None  # with no name and no proof, a trimmed history is a new one
-        has_landed = before and any(one.text for one in before.floating.values()) and not view.floating
-        notes = {*view.notes, *(before.notes if before else ())}  # a note's line may go to its own place
-        allowed = sum(len(encoder.tokens(one.text)) + 3 * CUE for one in notes)
-        ours = len(served.plan.tokens) - served.cached
-        assert ours <= theirs + allowed + saved + CUE or is_unknown or has_landed
-        saved = max(saved + theirs - ours, 0) if "first_spelling_kept" in served.kinds else 0
-        stock, before = plain, view
+@examples(150)
+@given(families, seeds, edit_lists, names)
+def test_a_change_never_stands_before_the_call_that_may_have_caused_it(family, seed, script, name):
+    """Unless it stands in its own place, as in the plain prompt."""
+    agent, before = fresh(family, seed, name=name), set()
+    for turn, served, _ in talk(agent, script):
+        new = set(WORD.findall(str(turn.messages))) - before
+        before |= new
+        replied = max((at for at, one in enumerate(turn.history, 1) if one.role != "user"), default=0)
+        assert all(
+            note.position >= replied for note in served.plan.view.notes if new & {*WORD.findall(note.text)}
+        )
 
 
-def test_never_worse():
-    assert_never_worse("granite4", 59, [("roll", 0, 1, 0), ("swap", 0, 1, 1), ("reword", 0, 1, 0)], False)
-    for seed in range(250):
-        draw = random.Random(seed)
-        kinds = draw.choices(ON_TEXT + OTHERS, k=draw.randrange(9))
-        script = [(kind, draw.random() < 0.5, draw.random() < 0.5, draw.randrange(21)) for kind in kinds]
-        assert_never_worse(draw.choice(FAMILIES), seed, script, draw.random() < 0.5)
-
-
-@pytest.mark.xfail(strict=True, reason="with no proof, a turn can pay for an earlier saving")
-@pytest.mark.parametrize(
-    ("family", "seed", "script"),
-    [
-        ("smollm2", 2288, [("swap", 0, 0, 19), ("drop", 0, 0, 8)]),
-        (
-            "granite3",
-            491,
-            [("drop tool", 0, 0, 6), ("add tool", 0, 0, 18), ("roll", 0, 1, 4), ("drop tool", 0, 1, 16)],
-        ),
-    ],
+@examples(250)
+@given(families, seeds, edit_lists, st.sampled_from(["ids", "header", "none"]), modes)
+@example("granite4", 59, [("roll", 0, 1, 0), ("swap", 0, 1, 1), ("reword", 0, 1, 0)], "none", {})
+@example("smollm2", 2288, [("swap", 0, 0, 19), ("drop", 0, 0, 8)], "none", {})
+@example(
+    "granite3",
+    491,
+    [("drop tool", 0, 0, 6), ("add tool", 0, 0, 18), ("roll", 0, 1, 4), ("drop tool", 0, 1, 16)],
+    "none",
+    {},
 )
-def test_never_worse_once_kept_white_space_or_a_kept_order_has_to_go(family, seed, script):
-    assert_never_worse(family, seed, script, False)
+def test_never_worse(family, seed, script, proof, mode):
+    """At every turn, a conversation has prefilled no more so far than on stock, but for the moved text."""
+    agent, stock, balance = fresh(family, seed, name="c" * (proof == "header"), **mode), [], 0
+    script = [(kind, calls and proof == "ids", *rest) for kind, calls, *rest in script]
+    for turn, served, _ in talk(agent, script, proof == "ids"):
+        plain, count = array("I", agent.server.plain(turn)), agent.server.planner.encoder.count
+        theirs = len(plain) - max((shared_length(one, plain[:-1]) for one in stock), default=0)
+        moved = sum(count(note.text + note.closing) + CUE for note in served.plan.view.notes)
+        balance += theirs + moved - (len(served.plan.tokens) - served.cached)
+        assert balance >= 0
+        stock.append(plain)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(families, seeds, edit_lists)
 def test_another_tenant_with_the_same_name_and_history_gets_the_templates_own_prompt(family, seed, script):
-    owner = fresh(family, seed, conversation="c")
+    owner = fresh(family, seed, name="c")
     list(talk(owner, script))
     turn = replace(owner.turn, tenant=f"t{next(_tenants)}")
     assert list(owner.server.serve(turn, Message("assistant")).plan.tokens) == owner.server.plain(turn)

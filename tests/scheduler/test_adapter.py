@@ -7,7 +7,7 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support.rig import BLOCKS, Rig
+from support.rig import BLOCK, BLOCKS, Rig
 
 from warmline.scheduler.hints import INTERRUPTED, Hints
 
@@ -245,3 +245,15 @@ def test_a_chunk_is_never_smaller_than_an_image_that_must_stay_whole():
     request.mm_features = [SimpleNamespace(mm_position=SimpleNamespace(length=280))]
     scheduler.add_request(request)
     assert scheduler._pacing.begin_step(True, False) >= 283
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_measurings_requests_wear_no_clients_blocks_out_of_the_cache(is_async):
+    cached = []
+    for leaves_no_cache in (True, False):
+        rig = Rig(is_async=is_async)
+        rig.serve("chat", 20 * BLOCK + 1)
+        for number in range(10):
+            rig.serve(f"case {number}", 20 * BLOCK, leaves_no_cache=leaves_no_cache)
+        cached.append(rig.serve("chat", 20 * BLOCK + 1))
+    assert cached == [20 * BLOCK, 0]

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from support.models import GRANITE, load_tokenizer
 
+from warmline.server.backends.offline import OfflinePlanner
 from warmline.server.config import Config, PlannerSettings, ToolPolicy
 from warmline.server.masking.policy import Mask, resolve
+from warmline.server.planner.difference import difference
 from warmline.server.planner.miss import shared_length
-from warmline.server.planner.planner import Limits, Outcome, Plan, Planner
-from warmline.server.planner.template import Template, chat_message
+from warmline.server.planner.planner import Limits, Plan, Planner
+from warmline.server.planner.rewrites import NONE
+from warmline.server.rendering.template import Template, chat_message
 from warmline.server.reply import Miss
 from warmline.server.turn import Call, Message, Tool, Turn
 
@@ -55,6 +58,11 @@ class Served:
     miss: Miss | None
     cached: int
     difference: object
+    lease: str
+
+    @property
+    def conversation(self):
+        return self.plan.request.turn.conversation
 
     @property
     def kinds(self):
@@ -64,30 +72,32 @@ class Served:
 class Server:
     """Its cache has blocks of one token, and never evicts unless `seen` is cleared."""
 
-    def __init__(self, family="granite4", cache=None, context=1 << 20, **settings):
+    def __init__(self, family="granite4", cache=None, context=1 << 20, measured=NONE, **settings):
         self.template, self.now, self.seen = template(family), datetime.now(), []
         limits, self.reply_id = Limits(context, 1, cache), ""
         self.planner = Planner(
             self.template, limits, PlannerSettings(**settings), can_mask=True, clock=lambda: self.now
         )
+        self.tenants = {"": OfflinePlanner(self.planner, measured)}
 
     def cached(self, plan):
         return max((shared_length(seen, plan.tokens[:-1]) for seen in self.seen), default=0)
 
-    def serve(self, turn, reply, generated=(), mask=None, uncut=None):
+    def serve(self, turn, reply, generated=(), mask=None):
         turn = replace(
             turn, messages=tuple(replace(m, where=f"messages[{n}]") for n, m in enumerate(turn.messages))
         )
-        mask = mask or resolve(turn, ToolPolicy(), Config())
-        plan = self.planner.plan(turn, mask)
-        plan = plan.in_place_of(uncut) if uncut else plan
+        if turn.tenant not in self.tenants:
+            self.tenants[turn.tenant] = OfflinePlanner(self.planner.twin(), self.tenants[""].measured)
+        own, mask = self.tenants[turn.tenant], mask or resolve(turn, ToolPolicy(), Config())
+        plan, decode = own.plan(turn, mask), own.planner.encoder.decode
         cached = self.cached(plan)
-        miss = self.planner.miss(plan, cached)
+        miss = own.planner.miss(plan, cached)
         self.reply_id = f"reply{next(_ids)}"
-        difference = self.planner.difference(plan, miss)
-        self.planner.record(plan, Outcome(self.reply_id, reply, generated, bool(generated), cached))
+        diff = difference(plan, miss, decode)
+        lease = own.record(reply, generated, cached, self.reply_id)
         self.seen.append(plan.tokens + array("I", generated[:-1]))
-        return Served(plan, mask, self.planner.encoder.decode(plan.tokens), miss, cached, difference)
+        return Served(plan, mask, decode(plan.tokens), miss, cached, diff, lease)
 
     def plain(self, turn):
         """The template's own tokens, from transformers alone."""

@@ -20,7 +20,6 @@ from warmline.server.masking.formats import FORMATS
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.planner import Planner
 from warmline.server.reply import Miss
-from warmline.server.serving.counter import PromptCounter
 from warmline.server.serving.service import Service
 from warmline.server.turn import Call, Edits, Message, Turn
 
@@ -59,7 +58,8 @@ class Watched(Service):
         return self.window
 
     async def opened(self, turn, options):
-        return await self._open(*await self._settle(turn, options), options, PromptCounter(self._local))
+        turn, _ = await self.conversations.resolved(turn)
+        return await self._open(*await self._settle(turn, options), options)
 
 
 class Reducing:

@@ -47,6 +47,7 @@ function miss({ miss, advice, window }) {
   const difference = window?.difference;
   return [
     el("p", {}, code(miss.cause), miss.where && [" at ", code(miss.where)], ` cost ${counted(miss.tokens, "token")}.`),
+    miss.saved_by && el("p", {}, "Rewrites that are off would have saved it: ", code(miss.saved_by.join(", "))),
     difference && diff(difference),
     hint(difference && `The prompts part at token ${count(difference.token)}. `, advice),
   ];

@@ -46,7 +46,7 @@ class TestHybrid:
         if not FAMILIES:
             pytest.skip("the outside data is not in ../shared")
         flags = "--load-format dummy --kv-cache-memory-bytes 300000000 --max-model-len 8192"
-        with start(*stand_in("qwen3.5", vision=True), *flags.split()) as client:
+        with start(*stand_in("qwen3.5", vision=True), "--prefix", "stable", *flags.split()) as client:
             client.block = client.get("/v1/warmline/overview").json()["pool"]["free"] // gauge(
                 client, "warmline_free_blocks"
             )
@@ -139,7 +139,9 @@ class TestSeeing:
     def client(self, start):
         processing = '{"do_image_splitting": false}'
         flags = "--kv-cache-memory-bytes 500000000 --max-model-len 4096 --mm-processor-kwargs"
-        with start("HuggingFaceTB/SmolVLM-256M-Instruct", *flags.split(), processing) as client:
+        with start(
+            "HuggingFaceTB/SmolVLM-256M-Instruct", "--prefix", "stable", *flags.split(), processing
+        ) as client:
             yield client
 
     def test_it_sees_the_newest_image_under_a_ticking_clock_and_prefills_no_earlier_one(self, client):

@@ -12,7 +12,7 @@ pytestmark = [
     pytest.mark.skipif(not FAMILIES, reason="the outside data is not in ../shared"),
 ]
 
-FLAGS = "--load-format dummy --kv-cache-memory-bytes 100000000 --max-model-len 8192".split()
+FLAGS = "--prefix stable --load-format dummy --kv-cache-memory-bytes 100000000 --max-model-len 8192".split()
 SCHEMA = closed(unit={"enum": ["metres"]}, exact={"type": "boolean"}) | {"required": ["unit", "exact"]}
 TOOLS = [{"name": name, "parameters": SCHEMA} for name in ("read", "write")]
 # The stand-in's network is Llama's, whatever the model's type.

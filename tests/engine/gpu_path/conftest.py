@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from support.grammars import hermes
+from support.http import eventually
 from support.releases import INSTALLED, RELEASES, on_gpu_path
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -49,6 +50,7 @@ def serving(start, release, model, tokens, *flags):
         log = client.log.read_text()
         assert f"version {release}" in log and "Self-test passed" in log and "untested" not in log
         assert "V2 Model Runner" in log or release != INSTALLED  # the newer one has no other
+        eventually(lambda: client.get("/v1/warmline/overview").json()["rewrites"]["measured"])
         client.pool, client.first_metrics = tokens, client.get("/metrics").text
         client.first_overview = client.get("/v1/warmline/overview").json()
         yield client

@@ -8,6 +8,7 @@ from support.relay import relaying
 from support.sdks import Sdks
 
 CONFIG = """
+prefix = "stable"
 server.operator_keys_file = "operator.keys"
 
 [tenants]

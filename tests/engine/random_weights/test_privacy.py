@@ -49,7 +49,7 @@ def test_a_key_that_two_conversations_have_used_names_neither(client):
 
 
 @pytest.mark.parametrize("way", ["previous_response_id", "item"])
-def test_a_responses_id_proves_descent(client, way):
+def test_a_responses_id_is_proof(client, way):
     question = {"role": "user", "content": token_hex(8) + " word" * 200}
     first = client.post(PATHS["responses"], json=body("responses", [question], system="It is 10:00.")).json()
     more = [{"role": "user", "content": "More."}]

@@ -5,31 +5,18 @@ the two renderings are the same without the sentinels.
 """
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import replace
 from secrets import token_hex
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from warmline.server.planner.codec import BREAK
-from warmline.server.planner.view import Note
+from warmline.server.rendering.codec import BREAK
+from warmline.server.rendering.script import Script
 from warmline.server.turn import Message, RequestError, Tool
 
 SENTINEL = f"Z{token_hex(6)}"  # letters and digits, which no template escapes or trims
 _MARK = re.compile(f"{SENTINEL}([be])([0-9]+)Z")
-
-
-@dataclass(frozen=True)
-class Script:
-    """All that a prompt is rendered from."""
-
-    system: tuple[Message, ...]
-    history: tuple[Message, ...]
-    notes: tuple[Note, ...]
-    tools: tuple[Tool, ...]
-    options: Mapping[str, Any]
-    now: datetime
 
 
 class Span(NamedTuple):

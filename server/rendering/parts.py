@@ -8,11 +8,6 @@ from warmline.server.turn import Message
 EMPTIED = "(See below.)"  # templates and tokenizers refuse an empty message, or put their own in its place
 
 
-def may_change(message: Message) -> bool:
-    """Whether it may hold a client's state. Replies, results and what the server wrote are history."""
-    return message.role not in ("assistant", "tool") and not message.change
-
-
 def text_of(messages: Sequence[Message]) -> str:
     """As it is compared: each part is a paragraph."""
     return "\n\n".join(part for message in messages for part in message.parts)

@@ -1,6 +1,6 @@
 """Plans recorded requests with no engine, against a cache that never evicts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -13,18 +13,18 @@ from warmline.server.api.common import Exchange
 from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
 from warmline.server.api.responses_store import ResponseStore
+from warmline.server.backends.offline import OfflinePlanner
 from warmline.server.backends.profile import profile_of
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.commands.suggestion import suggested
 from warmline.server.config import Config
 from warmline.server.masking.policy import resolve
-from warmline.server.planner.edits import Difference, Edits
-from warmline.server.planner.miss import lost_tokens
-from warmline.server.planner.parts import may_change
-from warmline.server.planner.plan import Limits, Outcome, Plan
+from warmline.server.planner.difference import Difference, culprit, difference
+from warmline.server.planner.miss import edited, lost_tokens, sent_by
+from warmline.server.planner.plan import Limits, Plan
 from warmline.server.planner.planner import Planner
-from warmline.server.planner.revision import Revision
-from warmline.server.planner.template import Template
+from warmline.server.planner.rewrites import NONE, Rewrites
+from warmline.server.rendering.template import Template
 from warmline.server.reply import Miss
 from warmline.server.turn import Message, PrefixMode, RequestError, Turn, digest
 
@@ -32,7 +32,7 @@ _CONTEXT = 1 << 22
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class Cost:
     """What one recorded request would cost. Counts are in tokens."""
 
     prompt: int = 0
@@ -49,10 +49,11 @@ class Rehearsed:
 class Planned(NamedTuple):
     """A recorded request's plan, unless it is refused, and the reply that it seems to have got."""
 
-    cost: Rehearsed
+    cost: Cost
     plan: Plan | None
     reply: Message
     planner: Planner
+    lease: str = ""
 
 
 def block_hashes(tenant: str, tokens: Sequence[int], block: int) -> list[bytes]:
@@ -78,19 +79,30 @@ class EndlessCache:
         return cached
 
 
-def rehearse(
-    requests: Sequence[Recorded], template: Template, config: Config, prefix: PrefixMode | None, block: int
-) -> Iterator[Rehearsed]:
+def costs(
+    requests: Sequence[Recorded],
+    template: Template,
+    config: Config,
+    prefix: PrefixMode | None,
+    block: int,
+    measured: Rewrites = NONE,
+) -> Iterator[Cost]:
     """With `prefix`, all requests are planned in that way, whatever they ask for."""
-    return (one.cost for one in planned(requests, template, config, prefix, block))
+    return (one.cost for one in planned(requests, template, config, prefix, block, measured))
 
 
 def planned(
-    requests: Sequence[Recorded], template: Template, config: Config, prefix: PrefixMode | None, block: int
+    requests: Sequence[Recorded],
+    template: Template,
+    config: Config,
+    prefix: PrefixMode | None,
+    block: int,
+    measured: Rewrites = NONE,
 ) -> Iterator[Planned]:
     now = start = datetime(2026, 1, 1, 12)  # fixed, so that a template's own date is the same in every run
     can_mask = profile_of(template).format is not None
-    planner = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
+    first = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
+    tenants = defaultdict[str, OfflinePlanner](lambda: OfflinePlanner(first.twin(), measured))
     cache, exchanges = EndlessCache(block), [_read(request) for request in requests]
     turns = [Turn(()) if isinstance(item, RequestError) else item.turn for item in exchanges]
     replies = _replies(turns)
@@ -101,6 +113,7 @@ def planned(
     )
     for request, exchange, reply in zip(requests, exchanges, replies, strict=True):
         now = now if request.t is None else start + timedelta(seconds=request.t - (requests[0].t or 0))
+        planner = (own := tenants[request.tenant]).planner
         try:
             if isinstance(exchange, RequestError):
                 raise exchange
@@ -108,20 +121,19 @@ def planned(
             texts = tuple(replace(one, media=()) for one in exchange.turn.messages)  # an image takes a server
             turn = replace(exchange.turn, messages=texts, prefix=way, tenant=request.tenant)
             turn = replace(turn, volatile=tuple(exchange.options.volatile))
-            plan = planner.plan(turn, resolve(turn, exchange.options.tools, config))
+            plan = own.plan(turn, resolve(turn, exchange.options.tools, config))
         except RequestError as refusal:
-            yield Planned(Rehearsed(refused=str(refusal)), None, reply, planner)
+            yield Planned(Cost(refused=str(refusal)), None, reply, planner)
             continue
         cached = cache.serve(turn.tenant, plan.tokens)
         miss = planner.miss(plan, cached)
         history = min(plan.previous.tokens, len(plan.tokens)) if plan.previous else 0
         lost = lost_tokens(miss) or (max(history // block * block - cached, 0) if _refloats(plan) else 0)
-        diff = planner.difference(plan, miss)
+        diff = difference(plan, miss, planner.encoder.decode)
         pattern = _suggestion(plan, miss) if miss and diff else ""
-        cost = Rehearsed(len(plan.tokens), cached, history, miss, diff, plan.changes, "", lost, pattern)
-        yield Planned(cost, plan, reply, planner)
+        cost = Cost(len(plan.tokens), cached, history, miss, diff, plan.changes, "", lost, pattern)
         issued = [call.proof for call in reply.calls if uses[call.id] == 1]
-        planner.record(plan, Outcome(exchange.id, reply, (), False, cached, issued))
+        yield Planned(cost, plan, reply, planner, own.record(reply, (), cached, exchange.id, issued))
 
 
 def _refloats(plan: Plan) -> bool:
@@ -131,16 +143,12 @@ def _refloats(plan: Plan) -> bool:
 
 def _suggestion(plan: Plan, miss: Miss) -> str:
     assert plan.previous
-    edits, is_head = Edits(plan.previous, plan.lineage, plan.history), miss.cause == "system_changed"
-    at = edits.blamed if miss.cause == "messages_changed" else None
-    is_state = at is not None and may_change(edits.sent[at]) and may_change(plan.lineage.history[at])
-    if (
-        not (is_head or is_state)
-        or not (texts := edits.texts(miss.cause))
-        or not (revision := Revision(*texts)).hunks
-    ):
-        return ""
-    return suggested(revision, edits.culprit(revision), is_head)
+    is_head = is_state = miss.cause == "system_changed"
+    if miss.cause == "messages_changed" and (changed := edited(plan.previous, plan)):
+        is_state = all(
+            own[changed[0]].may_change for own in (sent_by(plan.previous, plan), plan.request.history)
+        )
+    return suggested(*found, is_head) if is_state and (found := culprit(plan, miss)) else ""
 
 
 def _read(request: Recorded) -> Exchange | RequestError:
@@ -162,12 +170,12 @@ def _replies(turns: Sequence[Turn]) -> list[Message]:
     following: dict[bytes, Message] = {}
     replies = []
     for turn in reversed(turns):
-        exact, loose = b"", digest(turn.conversation)
+        exact, loose = b"", digest(turn.name)
         for message in turn.history:
             if message.role == "assistant":
                 following[exact] = following[loose] = message
             if not message.instructs:
                 exact = digest(exact, message.identity)
-                loose = digest(loose, message.role if may_change(message) else message.identity)
+                loose = digest(loose, message.role if message.may_change else message.identity)
         replies.append(following.get(exact) or following.get(loose, Message("assistant")))
     return replies[::-1]

@@ -1,11 +1,11 @@
-"""The one seam through which messages become a prompt."""
+"""The one interface through which messages become a prompt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from warmline.server.planner.codec import Codec, TokenCodec
+from warmline.server.rendering.codec import Codec, TokenCodec
 from warmline.server.turn import Json, Message, RequestError, Tool
 
 

@@ -21,7 +21,7 @@ class Control:
 
     text: str
     is_special: bool = True
-    is_shifty: bool = False  # it swallows white space or is normalised, so it depends on what precedes it
+    depends_on_context: bool = False  # it swallows white space, or is normalised
 
 
 class Codec(ABC):
@@ -40,8 +40,6 @@ class Codec(ABC):
 @cache
 def codec_of(tokenizer: Any) -> Codec:
     """For a Hugging Face tokenizer, fast or slow."""
-    if isinstance(tokenizer, Codec):
-        return tokenizer
     return _Fast(tokenizer) if getattr(tokenizer, "is_fast", False) else _Slow(tokenizer)
 
 

@@ -1,24 +1,23 @@
-"""A view and a history as tokens, reusing those of the turn before."""
+"""A script as tokens, reusing those of the turn before."""
 
 import operator
 import re
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
-from warmline.server.planner import roles
-from warmline.server.planner.codec import any_of
-from warmline.server.planner.encoding import Encoder, Piece, flatten
-from warmline.server.planner.ledger import Entry, Lineage
-from warmline.server.planner.memory import unchain
-from warmline.server.planner.probe import Traits
-from warmline.server.planner.renderer import Renderer
-from warmline.server.planner.spans import Script, Span, spans_of
-from warmline.server.planner.view import View, interleave
-from warmline.server.turn import Message, RequestError, TooLong
+from warmline.server.rendering import roles
+from warmline.server.rendering.codec import any_of
+from warmline.server.rendering.encoding import Encoder, Piece, flatten
+from warmline.server.rendering.probe import Traits
+from warmline.server.rendering.renderer import Renderer
+from warmline.server.rendering.script import Script, interleave
+from warmline.server.rendering.spans import Span, spans_of
+from warmline.server.turn import RequestError, TooLong, Turn
 
 _SAMPLED = 200_000  # characters
 _NO_CUE = {"add_generation_prompt": False, "continue_final_message": False}
@@ -41,6 +40,13 @@ class Prompt:
             return {}
 
 
+class Generated(NamedTuple):
+    """A reply of the history, in the tokens that the model wrote."""
+
+    at: int  # its index in the history
+    tokens: "array[int]"  # without the stop token
+
+
 class _Rendering(NamedTuple):
     given: Script
     script: Script  # defused
@@ -51,7 +57,7 @@ class _Rendering(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompter:
-    """The maker of prompts from views and histories."""
+    """The maker of prompts from scripts. While `counting` tokens, it accepts any length."""
 
     template: Renderer
     traits: Traits
@@ -61,55 +67,27 @@ class Prompter:
     # A window is counted and then planned, and one rendering serves both.
     _latest: list[_Rendering] = field(default_factory=list)
 
-    def plain(self, lineage: Lineage, view: View, counting: bool = True) -> Prompt:
-        """What stock vLLM would make of the request."""
-        turn = lineage.turn
-        script = Script(turn.head, turn.history, (), lineage.head.tools, _options(lineage), view.born)
+    def plain(self, turn: Turn, script: Script, counting: bool) -> Prompt:
+        """What stock vLLM would make of it."""
         text = self._as_stock(script)
         self._check_size(text, counting)
-        pieces = self.encoder.with_images(turn.tenant, self.encoder.encode(turn.tenant, text), lineage.images)
+        pieces = self.encoder.with_images(turn, self.encoder.encode(turn.tenant, text))
         return Prompt(pieces, [], partial(spans_of, script, text, self._as_stock))
 
-    def stable(
-        self,
-        lineage: Lineage,
-        view: View,
-        parent: Entry | None,
-        history: Sequence[Message] | None = None,
-        counting: bool = True,
+    def continued(
+        self, turn: Turn, given: Script, earlier: list[Piece], reply: Generated | None, counting: bool
     ) -> Prompt:
-        """`history` is to be rendered in place of the request's. By default it begins with the parent's."""
-        turn, changes = lineage.turn, []
-        if history is None:
-            history = (
-                [*unchain(parent.history), *lineage.history[parent.length :]] if parent else lineage.history
-            )
-        # The first spelling of a message stands: later ones with the same meaning would only break the cache.
-        for old, new in zip(history, lineage.history, strict=True):
-            if old.role == "assistant" and old is not new and _spelling(old) != _spelling(new):
-                changes = [Change(ChangeKind.FIRST_SPELLING_KEPT, new.where)]
-        options = _options(lineage)
-        if switch := self._keeping_reasoning(lineage, options):
-            options |= switch
-            changes += [Change(ChangeKind.REASONING_KEPT, key) for key in switch]
-
-        given = Script(view.shown.system, tuple(history), view.notes, view.shown.tools, options, view.born)
+        """`earlier` is a prompt that this one may begin with, and `reply` is what the model made of that."""
         _, script, defused, text, _ = rendering = self._rendered(given)
-        changes += [Change(ChangeKind.CONTROL_TOKEN_AS_TEXT, where) for where in defused[-1:]]
-
-        earlier = unchain(parent.pieces) if parent else []
         pieces, position = self.encoder.reuse(text, earlier)
         self._check_size(text[position:], counting, sum(len(piece.tokens) for piece in pieces))
         pieces += self.encoder.encode(turn.tenant, text[position:])
         self._latest[:] = [rendering._replace(pieces=pieces)]
-        if (
-            parent
-            and self.traits.keeps_tokens
-            and (own := self._with_generated(script, text, pieces, earlier, parent, lineage))
-        ):
-            pieces = own
-        pieces = self.encoder.with_images(turn.tenant, pieces, lineage.images)
+        if reply and self.traits.keeps_tokens:
+            pieces = self._with_generated(turn.tenant, rendering, pieces, earlier, reply) or pieces
+        pieces = self.encoder.with_images(turn, pieces)
         kept = [piece.generated for piece in pieces if piece.generated]
+        changes = [Change(ChangeKind.CONTROL_TOKEN_AS_TEXT, where) for where in defused[-1:]]
         changes += [Change(ChangeKind.GENERATED_TOKENS_KEPT, where) for where in kept[-1:]]
         return Prompt(pieces, changes, partial(spans_of, script, text, self._text))
 
@@ -122,21 +100,11 @@ class Prompter:
         script, defused = self._defused(given)
         return _Rendering(given, script, defused, self._text(script), ())
 
-    def _keeping_reasoning(self, lineage: Lineage, options: dict[str, Any]) -> dict[str, bool]:
-        """In a tool loop some templates write a thought's tags even if no reasoning comes back."""
-        asked = max((at for at, one in enumerate(lineage.history) if one.role == "user"), default=0)
-        has_empty = self.traits.shows_empty_thoughts and any(one.calls for one in lineage.history[:asked])
-        if lineage.turn.prefix != "stable" or not (
-            has_empty or any(one.reasoning for one in lineage.history)
-        ):
-            return {}
-        return {key: value for key, value in self.traits.reasoning_switch.items() if key not in options}
-
     def _defused(self, script: Script) -> tuple[Script, list[str]]:
         """The script in which no text is a control token, and the places where one was."""
         as_text, old = self.encoder.as_text, (*script.system, *script.history)
         new, size = tuple(map(as_text, old)), len(script.system)
-        notes = tuple(replace(one, text=self.encoder.plain_text(one.text)) for one in script.notes)
+        notes = tuple(map(self.encoder.note_as_text, script.notes))
         tools = tuple(map(self.encoder.tool_as_text, script.tools))
         places = [one.where or "note" for one, safe in zip(old, new, strict=True) if safe is not one]
         places += [
@@ -156,31 +124,23 @@ class Prompter:
         return self._checked(self.template.render(messages, script.tools, script.options, script.now))
 
     def _with_generated(
-        self,
-        script: Script,
-        text: str,
-        pieces: list[Piece],
-        earlier: list[Piece],
-        parent: Entry,
-        lineage: Lineage,
+        self, tenant: str, rendering: _Rendering, pieces: list[Piece], earlier: list[Piece], reply: Generated
     ) -> list[Piece] | None:
-        """The pieces with the parent's reply in its own tokens, if it came back with the same meaning.
+        """The pieces with the reply in its own tokens, if the template shows all that those hold.
 
         ... | cue: the generation prompt | the reply, as the template spells it | end token ...
             ^ start                                                             ^ end
         """
-        (*before, cue), message = earlier, lineage.following(parent)
-        if not (parent.finished and message and message.meaning == parent.reply.meaning) or cue.image:
-            return None
-        start, tokens = sum(len(piece.text) for piece in before), cue.tokens + parent.generated[:-1]
-        if pieces[: len(before)] != before or not text.startswith(cue.text, start):
+        (*before, cue), text, message = earlier, rendering.text, rendering.given.history[reply.at]
+        start, tokens = sum(len(piece.text) for piece in before), cue.tokens + reply.tokens
+        if cue.image or pieces[: len(before)] != before or not text.startswith(cue.text, start):
             return None
         if flatten(pieces[len(before) :])[: len(tokens)] == tokens:
             return None
-        end = self._reply_end(script, text, parent)
+        end = self._reply_end(rendering.script, text, reply.at)
         if end is None or end < start + len(cue.text):
             return None
-        spelled, generated = text[start + len(cue.text) : end], self.encoder.decode(parent.generated[:-1])
+        spelled, generated = text[start + len(cue.text) : end], self.encoder.decode(reply.tokens)
         # Reasoning that the template leaves out is left out: the model was trained without it.
         if self.think_end in generated and self.think_end not in spelled:
             return None
@@ -188,18 +148,14 @@ class Prompter:
         has_other_ids = any(call.id in spelled and call.id not in generated for call in message.calls)
         if not is_whole or has_other_ids or self.encoder.has_placeholder(generated):
             return None
-        rest = self.encoder.encode(lineage.turn.tenant, text[end:])
+        rest = self.encoder.encode(tenant, text[end:])
         return [*before, self.encoder.piece(text[start:end], tokens, message.where), *rest]
 
-    def _reply_end(self, script: Script, text: str, parent: Entry) -> int | None:
-        """Where its reply ends in `text`. Only that is added to its prompt, so the span holds no other."""
-        notes = script.notes[: len(parent.view.notes)]
-        alone = replace(
-            script,
-            history=script.history[: parent.length + 1],
-            notes=notes,
-            options={**script.options, **_NO_CUE},
-        )
+    def _reply_end(self, script: Script, text: str, at: int) -> int | None:
+        """Where a reply ends in `text`. Only that is added to its prompt, so the span holds no other."""
+        notes = tuple(note for note in script.notes if note.position <= at)
+        options = {**script.options, **_NO_CUE}
+        alone = replace(script, history=script.history[: at + 1], notes=notes, options=options)
         try:
             through = self._text(alone).rstrip()
         except RequestError:
@@ -228,12 +184,3 @@ def _is_same(old: Script, new: Script) -> bool:
     parts = [(*one.system, *one.history, *one.tools) for one in (old, new)]
     is_made_alike = (old.notes, old.now, repr(old.options)) == (new.notes, new.now, repr(new.options))
     return is_made_alike and len(parts[0]) == len(parts[1]) and all(map(operator.is_, *parts))
-
-
-def _options(lineage: Lineage) -> dict[str, Any]:
-    prefill = {"add_generation_prompt": False, "continue_final_message": True}
-    return {**lineage.turn.template_options, **(prefill if lineage.turn.prefill else {})}
-
-
-def _spelling(message: Message) -> Sequence[object]:
-    return message.text, message.reasoning, [repr(call.arguments) for call in message.calls]

@@ -8,13 +8,13 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any
 from weakref import WeakValueDictionary
 
-from warmline.server.planner.codec import BREAK, TokenCodec, any_of, codec_of, defused
-from warmline.server.planner.memory import Charge, Meter
-from warmline.server.planner.probe import Traits
-from warmline.server.turn import Image, Message, Tool
+from warmline.server.memory import Charge, Meter
+from warmline.server.rendering.codec import BREAK, Codec, TokenCodec, any_of, defused
+from warmline.server.rendering.probe import Traits
+from warmline.server.rendering.script import Note
+from warmline.server.turn import Image, Message, Tool, Turn
 
 
 class Unplannable(Exception):
@@ -35,11 +35,11 @@ class Piece:
 class Encoder:
     """The tokenizer, with a cache of the pieces that are in use."""
 
-    def __init__(self, tokenizer: Any, traits: Traits, meter: Meter) -> None:
-        self._codec, self._meter = codec_of(tokenizer), meter
+    def __init__(self, codec: Codec, traits: Traits, meter: Meter) -> None:
+        self._codec, self._meter = codec, meter
         self._pieces: WeakValueDictionary[tuple[str, ...], Piece] = WeakValueDictionary()
-        shifty = {one.text for one in self._codec.controls.values() if one.is_shifty}
-        self._starts = any_of(traits.frames - shifty)
+        unstable = {one.text for one in self._codec.controls.values() if one.depends_on_context}
+        self._starts = any_of(traits.frames - unstable)
         self._image_marks = any_of(traits.image_marks)
         is_safe = isinstance(self._codec, TokenCodec)  # its renderer never makes a control token of text
         self._frames = any_of(() if is_safe else traits.frames)
@@ -47,6 +47,9 @@ class Encoder:
 
     def tokens(self, text: str) -> list[int]:
         return self._codec.encode(text)
+
+    def count(self, text: str) -> int:
+        return len(self.tokens(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._codec.decode(tokens)
@@ -78,9 +81,9 @@ class Encoder:
         packed = array("I", tokens)
         return Piece(text, packed, Charge(self._meter, 400 + text.__sizeof__() + 4 * len(packed)), generated)
 
-    def with_images(self, tenant: str, pieces: list[Piece], images: Sequence[Image]) -> list[Piece]:
+    def with_images(self, turn: Turn, pieces: list[Piece]) -> list[Piece]:
         """Each placeholder gives way to its image's tokens, as vLLM will do it."""
-        if not images:
+        if not (images := [turn.images[url] for message in turn.history for url in message.urls]):
             return pieces
         placeholder = images[0].placeholder
         places = [at for at, piece in enumerate(pieces) if piece.image or piece.tokens[0] == placeholder]
@@ -88,7 +91,7 @@ class Encoder:
             raise Unplannable("images")
         pieces = list(pieces)
         for at, image in zip(places, images, strict=True):
-            old, key = pieces[at], (tenant, pieces[at].text, image.key)
+            old, key = pieces[at], (turn.tenant, pieces[at].text, image.key)
             if not (new := self._pieces.get(key)):
                 rest = old.tokens[len(old.image.tokens) if old.image else 1 :]
                 new = self._pieces[key] = replace(self.piece(old.text, [*image.tokens, *rest]), image=image)
@@ -113,8 +116,8 @@ class Encoder:
             position -= len(text)
         return tokens
 
-    def plain_text(self, text: str) -> str:
-        return str(defused(text, self._frames))
+    def note_as_text(self, note: Note) -> Note:
+        return replace(note, text=defused(note.text, self._frames_and_tags if note.joins else self._frames))
 
     def as_text(self, message: Message) -> Message:
         """The message with its control tokens defused; the same object if it has none."""

@@ -1,4 +1,4 @@
-"""Each of Warmline's seams into vLLM, on the code path that a GPU takes."""
+"""Each of Warmline's hooks in vLLM, on the code path that a GPU takes."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +25,7 @@ def text(tokens):
 
 
 def calling(name, words, tools=BARE, **more):
-    mask = {"tools": {"allow": [name], "mode": "required"}}
+    mask = {"tools": {"allow": [name], "mode": "required"}, "prefix": "stable"}
     fields = {"parallel_tool_calls": False, "temperature": 0, "return_token_ids": True}
     return body("chat", words, tools, tokens=150, warmline=mask, **fields, **more)
 
@@ -52,7 +52,7 @@ def until_its_table_is_ready(client, request):
     eventually(lambda: send(client, "chat", request | {"max_tokens": 1}) and on_device(client) > before)
 
 
-def test_the_self_test_leaves_no_trace(plain):
+def test_the_self_test_and_the_measuring_leave_no_trace(plain):
     counted = [
         sample
         for family in text_string_to_metric_families(plain.first_metrics)
@@ -62,6 +62,7 @@ def test_the_self_test_leaves_no_trace(plain):
     ]
     assert len(counted) > 100 and [sample for sample in counted if sample.value] == []
     assert plain.first_overview["turns"] == 0 and plain.first_overview["pool"]["leased"] == 0
+    assert not any(one["on"] for one in plain.first_overview["rewrites"]["verdicts"].values())
 
 
 def test_a_tool_loop_is_planned_and_masked(plain):
@@ -130,21 +131,31 @@ def test_an_unstreamed_reply_is_steered_too(plain):
     assert len(reply.report["iterations"]) == 2
 
 
-def test_opencode_keeps_its_history_through_a_new_day_and_a_new_tool(plain, data):
+@pytest.mark.parametrize("prefix", ["stable", None])
+def test_opencode_goes_through_a_new_day_and_a_new_tool(plain, data, prefix):
     """One recording has each event, so the second's tools go into the first's later turns."""
     nextday, mcp = (
         read_recording(data / "clients" / f"opencode.{name}.jsonl") for name in ("nextday", "mcp")
     )
-    before = 0
+    names = "warmline_masked_runs_total", "vllm:spec_decode_num_drafts_total"
+    counts, before, misses = [gauge(plain, name) for name in names], 0, []
     for request, other in zip(nextday[1:], mcp[1:], strict=True):
-        made = request.body | {"tools": other.body["tools"], "model": "tiny", "max_tokens": 1}
+        made = request.body | {"tools": other.body["tools"], "model": "tiny", "max_tokens": 4}
+        made |= {"temperature": 0, "logit_bias": {"500": 100}, "warmline": {"prefix": prefix}}
         headers = {"x-session-id": request.headers["x-session-id"]}
         lines = plain.post(PATHS["chat"], json=made, headers=headers).raise_for_status().text.split("\n")
         last = [json.loads(line[6:]) for line in lines if line.startswith("data: {")][-1]
-        assert last["usage"]["prompt_tokens_details"]["cached_tokens"] >= kept(before)
+        if last["usage"]["prompt_tokens_details"]["cached_tokens"] < kept(before):
+            misses.append(last["warmline"]["miss"])
         before = last["usage"]["prompt_tokens"]
-    assert before > 8000
-    assert {"value_appended", "tool_appended"} <= {change["kind"] for change in last["warmline"]["changes"]}
+    masked, drafts = (gauge(plain, name) - old for name, old in zip(names, counts, strict=True))
+    assert before > 8000 and masked == len(nextday) - 1
+    assert drafts or "version 0.32" in plain.log.read_text()  # which doesn't speculate by default
+    kinds = {change["kind"] for change in last["warmline"]["changes"]}
+    if prefix:
+        assert not misses and {"value_appended", "tool_appended"} <= kinds
+    else:  # random weights prove no rewrite
+        assert not kinds and [miss["saved_by"] for miss in misses] == [["loop_note", "tool_appended"]]
 
 
 def preempted(client, request, room):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from warmline.server.changes import Change, ChangeKind
-from warmline.server.planner.probe import EFFORTS
+from warmline.server.rendering.probe import EFFORTS
 from warmline.server.turn import Turn
 
 

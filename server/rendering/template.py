@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from warmline.server.planner.codec import codec_of
-from warmline.server.planner.renderer import Renderer
+from warmline.server.rendering.codec import codec_of
+from warmline.server.rendering.renderer import Renderer
 from warmline.server.turn import Call, Json, Message, Tool
 
 _CONTROLS = {"add_generation_prompt", "continue_final_message", "documents", "strftime_now"}

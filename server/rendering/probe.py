@@ -7,8 +7,8 @@ from datetime import datetime
 from os.path import commonprefix
 from typing import Any, Literal
 
-from warmline.server.planner.codec import any_of
-from warmline.server.planner.renderer import Renderer
+from warmline.server.rendering.codec import any_of
+from warmline.server.rendering.renderer import Renderer
 from warmline.server.turn import Call, Json, Message, RequestError, Tool
 
 ToolPlace = Literal[

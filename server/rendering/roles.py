@@ -4,24 +4,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warmline.server.planner import notes
-from warmline.server.planner.parts import joined
-from warmline.server.planner.probe import Traits
-from warmline.server.planner.spans import SENTINEL
-from warmline.server.turn import Message, leading_instructions
+from warmline.server.rendering.parts import joined
+from warmline.server.rendering.probe import Traits
+from warmline.server.rendering.script import reminder
+from warmline.server.rendering.spans import SENTINEL
+from warmline.server.turn import Message
 
 _CARRIED = f"{SENTINEL}noteZ"
 
 
-def split_head(
-    messages: Sequence[Message], traits: Traits
-) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
-    """The leading instructions, merged if the template needs that, and the history after them."""
-    head: Sequence[Message] = leading_instructions(messages)
-    size = len(head)
-    if _has_foreign_role(head, traits) or (size > 1 and not traits.later_system):
-        head = [_merged(head)]
-    return tuple(head), tuple(messages[size:])
+def fitted_head(head: tuple[Message, ...], traits: Traits) -> tuple[Message, ...]:
+    """The leading instructions, merged if the template needs that."""
+    must_merge = _has_foreign_role(head, traits) or (len(head) > 1 and not traits.later_system)
+    return (_merged(head),) if must_merge else head
 
 
 def in_place(history: Sequence[Message], traits: Traits, has_head: bool = True) -> list[Message]:
@@ -36,11 +31,11 @@ def in_place(history: Sequence[Message], traits: Traits, has_head: bool = True) 
             if fitted and fitted[-1].role == "tool" and traits.after_result:
                 fitted[-1] = _carrying(fitted[-1], message.text)
                 continue
-            reminder = Message("user", (notes.reminder(message.text),))
+            wrapped = Message("user", (reminder(message.text),))
             if fitted and fitted[-1].role in ("user", "tool"):
-                fitted[-1] = joined(fitted[-1], reminder, like=fitted[-1])
+                fitted[-1] = joined(fitted[-1], wrapped, like=fitted[-1])
             else:
-                fitted.append(reminder)
+                fitted.append(wrapped)
                 lone = True
             continue
         if lone and message.role == "user":  # many templates demand that roles alternate
@@ -63,7 +58,7 @@ def with_notes_outside(text: str, traits: Traits) -> str:
 
     def moved(match: re.Match[str]) -> str:
         said = match[1].replace(_CARRIED * 2, "\n\n")
-        return f"{match[2]}{opening}{said}{closing}" if match[2] else f"\n\n{notes.reminder(said)}"
+        return f"{match[2]}{opening}{said}{closing}" if match[2] else f"\n\n{reminder(said)}"
 
     return re.sub(
         rf"(?s){_CARRIED}(.*?)(?<!{_CARRIED}){_CARRIED}(?!{_CARRIED})(\s*{re.escape(end)})?", moved, text

@@ -1,0 +1,293 @@
+"""Finds the conversation that a request belongs to, and the turn that it continues, by hashes alone.
+
+Each served turn is filed under several keys, since clients change their requests in several ways:
+
+    exact      the whole history, to the letter
+    outline    the history without the users' words, where clients keep a clock or other state
+    ends       the first and the last line of the newest message, which outlast a trimmed history
+    ids, name  what we issued in the reply, and what the client calls the conversation
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from heapq import nlargest
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from warmline.server.turn import Conversation, EarlierTurn, Message, Turn, digest
+
+_KEYS = 400  # that a tenant may have for each MB of the ledger. A turn takes about 13
+_LINES = 24  # of a head, the longest, by which a turn is told from other agents'
+_END = 200  # characters of a first or last line
+_TOOL = 200  # characters of text that a tool counts for
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """A head as hashes: the weight of each line and each tool."""
+
+    weights: dict[int, int]
+
+    @classmethod
+    def of(cls, system: Sequence[Message], tools: Collection[str]) -> "Signature":
+        lines = (line.strip() for message in system for line in message.text.splitlines())
+        return cls({hash(line): len(line) for line in lines} | {hash((name,)): _TOOL for name in tools})
+
+    @property
+    def size(self) -> int:
+        return sum(self.weights.values())
+
+    def heaviest(self, most: int) -> "Signature":
+        return Signature(dict(nlargest(most, self.weights.items(), key=lambda pair: pair[::-1])))
+
+    def shared(self, other: "Signature") -> int:
+        return sum(weight for key, weight in self.weights.items() if key in other.weights)
+
+    def resembles(self, other: "Signature") -> bool:
+        """Whether the two may be one agent's."""
+        return self is other or 2 * self.shared(other) >= min(self.size, other.size)
+
+
+@dataclass(frozen=True, eq=False)
+class _Served:
+    """A turn that was served. It holds no text."""
+
+    run: EarlierTurn
+    conversation: str
+    secret: str
+    name: str
+    session: str
+    head: bytes
+    signature: Signature
+    has_tools: bool
+    length: int  # of its history
+    exact: bytes
+    outline: bytes
+    has_reply: bool  # in its history
+    replies: frozenset[bytes]  # their meanings
+    ids: frozenset[str]  # that we issued in its reply
+    proof: frozenset[str]  # the ids by which its own request proved whose it was
+
+
+class Hashes:
+    """A request as hashes. `exact[n]` and `outline[n]` stand for its first n messages."""
+
+    def __init__(self, turn: Turn) -> None:
+        self.turn, self.history = turn, turn.history
+        self.scope = digest(turn.tenant, turn.user, str(turn.sampling.get("cache_salt")))
+        self.head = digest(*(one.text for one in turn.head), *sorted(tool.meaning for tool in turn.tools))
+        self.exact, self.outline = [self.scope], [digest(self.scope)]
+        for message in self.history:
+            self.exact.append(digest(self.exact[-1], message.identity, *message.urls))
+            self.outline.append(digest(self.outline[-1], message.outline))
+        self.ids = [*(call.proof for message in self.history for call in message.calls), *turn.cited]
+        is_reply = [False, *(message.role == "assistant" for message in self.history)]
+        starts = (at for at in reversed(range(len(self.history))) if is_reply[at + 1] and not is_reply[at])
+        self.last_reply = next(starts, 0)
+
+    def key(self, kind: str, *parts: str | bytes) -> bytes:
+        return digest(self.scope, kind, *parts)
+
+    def keys(self, length: int, reply: bytes) -> list[bytes]:
+        """Of a turn with so many messages and this reply. Many begin alike, so each difference has a key."""
+        exact, outline, name = self.exact[length], self.outline[length], self.turn.name
+        text, before = self.history[length - 1].text.strip(), self.history[max(length - 2, 0) : length - 1]
+        ends = text[:_END].partition("\n")[0], text[-_END:].rpartition("\n")[2]
+        return [
+            exact,
+            self.key("head", exact, self.head),
+            *(self.key("name", mark, name) for mark in (exact, outline) if name),
+            *(self.key("end", end, *(message.outline for message in before)) for end in ends),
+            *(self.key("reply", mark, reply) for mark in (exact + self.head, exact, outline, *ends)),
+        ]
+
+    def reply_at(self, length: int) -> bytes:
+        return self.history[length].meaning if length < len(self.history) else b""
+
+
+@dataclass(frozen=True)
+class _Match:
+    """A request beside a turn that it may continue."""
+
+    hashes: Hashes
+    served: _Served
+    position: int  # how many messages of the request's history stand for that turn's
+    votes: int  # keys that lead to it
+    is_unique: bool  # one of those has led to no other conversation
+
+    @property
+    def is_exact(self) -> bool:
+        return self.served.exact in self.hashes.exact[self.served.length : self.served.length + 1]
+
+    @property
+    def has_outline(self) -> bool:
+        return self.served.outline in self.hashes.outline[self.served.length : self.served.length + 1]
+
+    @property
+    def goes_on(self) -> bool:
+        return self.position < len(self.hashes.history)
+
+    @property
+    def is_answered(self) -> bool:
+        return self.hashes.reply_at(self.position) in self.served.replies
+
+    @property
+    def has_session(self) -> bool:
+        return bool(self.served.session) and self.served.session == self.hashes.turn.session
+
+    @property
+    def has_replies(self) -> bool:
+        """The request has all that turn's replies and results, and no other conversation has had them."""
+        return self.has_outline and self.is_unique and (self.is_answered or self.served.has_reply)
+
+    @property
+    def proof(self) -> frozenset[str]:
+        """An id that the turn only brought along counts if the request follows that very turn."""
+        inherited = self.served.proof if self.goes_on and self.has_replies else frozenset()
+        return self.served.ids.intersection(self.hashes.ids) or inherited.intersection(self.hashes.ids)
+
+    @property
+    def is_proven(self) -> bool:
+        return (self.has_session and self.is_exact) or bool(self.proof)
+
+    def rank(self) -> tuple[int, ...]:
+        """The latest is likeliest. What looks like a retry may as well follow a turn of its own."""
+        same = self.served.name == self.hashes.turn.name, self.is_answered, self.is_exact
+        has_head = self.served.head == self.hashes.head
+        return self.position * self.goes_on, self.is_proven, *same, has_head, self.votes
+
+    def is_plausible(self, signature: Signature) -> bool:
+        turn, served = self.hashes.turn, self.served
+        if turn.is_side and served.has_tools and not self.is_exact:
+            return False
+        if self.is_proven or (self.is_exact and self.is_answered):
+            return True
+        if turn.name and served.name and turn.name != served.name:
+            return False
+        if not self.goes_on and not (turn.name and served.name):  # many conversations begin alike
+            return self.is_exact and served.head == self.hashes.head
+        return signature.resembles(served.signature)
+
+
+class TurnIndex:
+    """One tenant's served turns. Keys hold the end user, so no look-up crosses. For one thread at a time."""
+
+    def __init__(self, ledger_mb: int) -> None:
+        # Each key's latest turn, and whether it has been that conversation's alone.
+        self._turns: LRUCache[bytes, tuple[_Served, bool]] = LRUCache(_KEYS * ledger_mb)
+        self._signatures: WeakValueDictionary[bytes, Signature] = WeakValueDictionary()
+
+    def resolved(self, turn: Turn) -> tuple[Turn, Hashes]:
+        """The turn with its conversation, and the hashes that `add` will need."""
+        hashes = Hashes(turn)
+        hashes.turn = replace(turn, conversation=self._resolve(hashes))
+        return hashes.turn, hashes
+
+    def _resolve(self, hashes: Hashes) -> Conversation:
+        turn, signature = hashes.turn, self._signature(hashes)
+        issued = frozenset(one for one in hashes.ids if hashes.key("id", one) in self._turns)
+        found = [one for one in self._matches(hashes, issued) if one.is_plausible(signature)]
+        fresh = Conversation(turn.name or turn.conversation.id, issued=issued)
+        if not found:
+            return fresh
+        found.sort(key=_Match.rank, reverse=True)
+        previous, parent = found[0], next((one for one in found if one.is_proven), found[0])
+        is_sure = previous.is_proven or previous.has_session or (previous.goes_on and previous.is_unique)
+        # Reuse an id only if this is surely its conversation: the id lets a caller fork that prompt.
+        owner = parent if parent.is_proven else previous if is_sure and not previous.served.name else None
+        conversation = turn.name or (owner.served.conversation if owner else fresh.id)
+        continues = parent.served.conversation == conversation and (
+            parent.is_exact or (parent.has_outline and parent.goes_on)
+        )
+        is_replaced = previous.served.conversation == conversation and not (previous is parent and continues)
+        has_secret = parent.is_proven or (parent.has_session and parent.has_replies)
+        return Conversation(
+            id=conversation,
+            parent=parent.served.run,
+            is_proven=parent.is_proven,
+            continues=continues,
+            previous=previous.served.run,
+            may_quote=is_sure,
+            rival=previous.served.run.lease if is_replaced and not turn.is_side else "",
+            secret=parent.served.secret if has_secret else fresh.secret,
+            issued=issued,
+        )
+
+    def add(
+        self,
+        hashes: Hashes,
+        after: Conversation,
+        replies: Sequence[Message],
+        ids: Collection[str],
+    ) -> None:
+        """`after` is as the turn's last run left it. `ids` were issued with the replies, and are proof."""
+        turn, conversation, length = hashes.turn, hashes.turn.conversation, len(hashes.history)
+        newest = [one for one in hashes.ids if one in conversation.issued][-1:]
+        served = _Served(
+            run=after.parent or EarlierTurn(),
+            conversation=conversation.id,
+            secret=conversation.secret,
+            name=turn.name,
+            session=turn.session,
+            head=hashes.head,
+            signature=self._signature(hashes),
+            has_tools=bool(turn.tools),
+            length=length,
+            exact=hashes.exact[-1],
+            outline=hashes.outline[-1],
+            has_reply=not turn.is_new,
+            replies=frozenset(reply.meaning for reply in replies),
+            ids=frozenset(ids),
+            proof=frozenset(newest if conversation.is_proven else ()),
+        )
+        keys = {key for reply in served.replies if length for key in hashes.keys(length, reply)}
+        for key in keys.union(self._name_keys(hashes), (hashes.key("id", one) for one in ids)):
+            before, was_unique = self._turns.get(key, (served, True))
+            self._turns[key] = served, was_unique and _is_one_conversation(before, served)
+
+    def forget(self, conversation: str) -> bool:
+        """False if no turn of it was known."""
+        keys = [key for key, (served, _) in self._turns.items() if served.conversation == conversation]
+        for key in keys:
+            del self._turns[key]
+        return bool(keys)
+
+    def _matches(self, hashes: Hashes, issued: Collection[str]) -> Iterator[_Match]:
+        size, name = len(hashes.history), hashes.turn.name
+        shorter = range(size - 1, 0, -1)
+        longest = next((at for at in shorter if hashes.exact[at] in self._turns), 0)
+        named = (at for at in shorter if name and hashes.key("name", hashes.exact[at], name) in self._turns)
+        positions = sorted({size, hashes.last_reply, longest, next(named, 0)} - {0})
+        asked = [(key, at) for at in positions for key in hashes.keys(at, hashes.reply_at(at))]
+        calls = [one for one in hashes.ids if one in issued and one not in hashes.turn.cited]
+        asked += [(hashes.key("id", one), 0) for one in [*calls[-1:], *hashes.turn.cited[-1:]]]
+        asked += [(key, 0) for key in self._name_keys(hashes)]
+
+        votes, position, unique = Counter[_Served](), dict[_Served, int](), set[_Served]()
+        for key, at in asked:
+            if found := self._turns.get(key):
+                votes[found[0]] += 1
+                position[found[0]] = max(position.get(found[0], 0), at)
+                unique.update([found[0]] if found[1] and at else [])
+        for served, count in votes.items():
+            match = _Match(hashes, served, position[served], count, served in unique)
+            yield replace(match, position=served.length) if match.has_outline else match
+
+    def _name_keys(self, hashes: Hashes) -> list[bytes]:
+        turn = hashes.turn
+        heads = (hashes.head,) if turn.is_side else (hashes.head, b"")
+        return [hashes.key("latest", turn.name, head) for head in heads if turn.name]
+
+    def _signature(self, hashes: Hashes) -> Signature:
+        turn = hashes.turn
+        return self._signatures.get(hashes.head) or self._signatures.setdefault(
+            hashes.head, Signature.of(turn.head, [tool.name for tool in turn.tools]).heaviest(_LINES)
+        )
+
+
+def _is_one_conversation(old: _Served, new: _Served) -> bool:
+    """Users who share a name or a call can be told apart only by what else they send at the same point."""
+    is_twin = old.outline == new.outline and (old.exact, old.head) != (new.exact, new.head)
+    return old.conversation == new.conversation and not is_twin
