@@ -152,7 +152,7 @@ def sign_test(won: int, lost: int) -> float:
 
 
 def _table(arms: dict[str, list[Result]]) -> Table:
-    """Case by case, a way to plan is set against the planner off, and any other arm against the one before."""
+    """A way to plan is set against the planner off, and any other arm against the one before."""
     arms = {name: results for name, results in arms.items() if results}
     baselines = {new: old for old, new in pairwise(arms)}
     baselines |= {

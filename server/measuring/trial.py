@@ -70,9 +70,7 @@ class Trial:
             tried.append(judged(scores, placement))
             if tried[-1].on:
                 break
-        return max(
-            tried, key=lambda one: (one.on, one.cases, one.right_with)
-        )  # else the one that came nearest
+        return max(tried, key=lambda one: (one.on, one.cases, one.right_with))  # or the nearest
 
     async def _wider(self, rewrite: Rewrite, allowed: Rewrites) -> Verdict:
         """It must hold with each of the notes and the floating that are on."""

@@ -76,7 +76,7 @@ class Conversations:
         self.responses: SlowStore | None = None
         self.inboxes = Inboxes()
         self._claims: LRUCache[tuple[str, str], _Claim] = LRUCache(_NAMES)
-        self._indexes = defaultdict[str, TurnIndex](lambda: TurnIndex(ledger_mb))  # each on its own thread
+        self._indexes = defaultdict[str, TurnIndex](lambda: TurnIndex(ledger_mb))
         self._threads = TenantThreads()
 
     async def resolved(self, turn: Turn) -> tuple[Turn, Hashes]:
