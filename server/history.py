@@ -61,7 +61,7 @@ class _Served:
     session: str
     head: bytes
     signature: Signature
-    has_tools: bool
+    tools: bytes  # empty for none
     length: int  # of its history
     exact: bytes
     outline: bytes
@@ -77,7 +77,8 @@ class Hashes:
     def __init__(self, turn: Turn) -> None:
         self.turn, self.history = turn, turn.history
         self.scope = digest(turn.tenant, turn.user, str(turn.sampling.get("cache_salt")))
-        self.head = digest(*(one.text for one in turn.head), *sorted(tool.meaning for tool in turn.tools))
+        self.tools = digest(*sorted(tool.meaning for tool in turn.tools)) if turn.tools else b""
+        self.head = digest(*(one.text for one in turn.head), self.tools)
         self.exact, self.outline = [self.scope], [digest(self.scope)]
         for message in self.history:
             self.exact.append(digest(self.exact[-1], message.identity, *message.urls))
@@ -160,7 +161,7 @@ class _Match:
 
     def is_plausible(self, signature: Signature) -> bool:
         turn, served = self.hashes.turn, self.served
-        if turn.is_side and served.has_tools and not self.is_exact:
+        if turn.is_side and served.tools and not self.is_exact:
             return False
         if self.is_proven or (self.is_exact and self.is_answered):
             return True
@@ -168,7 +169,8 @@ class _Match:
             return False
         if not self.goes_on and not (turn.name and served.name):  # many conversations begin alike
             return self.is_exact and served.head == self.hashes.head
-        return signature.resembles(served.signature)
+        follows = self.goes_on and self.is_exact and served.tools == self.hashes.tools
+        return follows or signature.resembles(served.signature)
 
 
 class TurnIndex:
@@ -233,7 +235,7 @@ class TurnIndex:
             session=turn.session,
             head=hashes.head,
             signature=self._signature(hashes),
-            has_tools=bool(turn.tools),
+            tools=hashes.tools,
             length=length,
             exact=hashes.exact[-1],
             outline=hashes.outline[-1],

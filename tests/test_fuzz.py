@@ -23,7 +23,7 @@ from warmline.server.context.workspace import links, meanings, terms
 from warmline.server.masking.formats import FORMATS
 from warmline.server.masking.policy import resolve
 from warmline.server.masking.reader import CallReader
-from warmline.server.planner import notes
+from warmline.server.planner.revision import Revision
 from warmline.server.turn import Call, Message, RequestError, Tool
 
 READERS = {kind.path: kind for kind in (Chat, Messages)}
@@ -141,4 +141,6 @@ def test_a_summary_or_a_changed_head_is_read_or_let_be():
         assert sections is None or sections.keys() == summary.SECTIONS.keys()
     head = "Today is 3 March 2026, 09:00.\nNever delete a file.\nTurn 7 of id 9f8e7d6c5b4a.\n"
     for changed in garbled(head, 300):
-        assert notes.amendment(head, changed) is None or "Never delete a file." in changed
+        revision = Revision(head, changed)
+        told = [unit.text for hunk in revision.replacing for unit in revision.side(hunk, "old")]
+        assert "Never delete a file." in changed or "Never delete a file." in told

@@ -38,7 +38,10 @@ class OfflinePlanner:
         reply_id: str = "",
         issued: Collection[str] | None = None,
     ) -> str:
-        """Returns the turn's lease. `issued` are the calls' ids that count as proof, by default all."""
+        """Returns the turn's lease, which by default is its reply's id too.
+
+        `issued` are the calls' ids that count as proof, by default all.
+        """
         assert self._latest
         (hashes, plan), lease, self._latest = self._latest, token_hex(8), None
         written = Written(reply, array("I", generated), bool(generated))

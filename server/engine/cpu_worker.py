@@ -4,11 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.sample import rejection_sampler, thinking_budget_state
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+_convolve = gdn_attention._causal_conv1d_fwd_cpu
 
 
 class Worker(CPUWorker):
@@ -18,6 +21,7 @@ class Worker(CPUWorker):
         thinking_budget_state.ThinkingBudgetStateHolder = _Budgets
         rejection_sampler.expand_batch_to_tokens = _for_each_draft
         rejection_sampler.apply_top_k_top_p = _narrowed
+        gdn_attention._causal_conv1d_fwd_cpu = _convolved
         super().init_device()
         if not self.use_v2_model_runner:
             self.model_runner = _Runner(self.vllm_config, self.device)
@@ -37,6 +41,13 @@ def _for_each_draft(
 def _narrowed(logits: torch.Tensor, top_k: torch.Tensor | None, top_p: torch.Tensor | None) -> Any:
     """vLLM's ends the engine in a step that has a `top_k` and no drafts."""
     return apply_top_k_top_p(logits, top_k, top_p) if len(logits) else logits
+
+
+def _convolved(*, x: torch.Tensor, **others: Any) -> Any:
+    """With AVX512-BF16, vLLM's kernel refuses the strides of a prefill of one token, and the engine dies."""
+    if x.shape[-1] == 1:
+        x = torch.empty_strided(x.shape, (1, len(x)), dtype=x.dtype).copy_(x)
+    return _convolve(x=x, **others)
 
 
 class _Budgets(thinking_budget_state.ThinkingBudgetStateHolder):

@@ -105,12 +105,14 @@ def plan_of(planner: Planner, case: Case, rewrites: Rewrites) -> Plan | None:
     own, traits = OfflinePlanner(planner.twin(), rewrites), planner.traits
     # Thoughts would take most of the time, so a model thinks as little as it can.
     brief = {"enable_thinking": False, "thinking": False, "reasoning_effort": "none"} if traits.thinks else {}
+    cited = tuple[str, ...]()  # proof, which outlasts a change to the history
     try:
         for turn in case.turns if rewrites.on else case.turns[-1:]:
-            turn = replace(turn, tenant=TENANT, prefix="auto", template_options=brief)
+            turn = replace(turn, tenant=TENANT, prefix="auto", template_options=brief, cited=cited)
             turn = with_known_effort(turn, traits.efforts)
             plan = own.plan(turn, resolve(turn, ToolPolicy(), Config()))
-            own.record(Message("assistant"))
+            reply_id = own.record(Message("assistant"))
+            cited = (reply_id,) if turn.name else ()
     except RequestError:
         return None
     return plan

@@ -49,13 +49,17 @@ class Drafter:
         """Where the client's state costs a miss, it floats from now on."""
         if parent is None:
             return self.afresh(None, frozenset())
-        places = parent.view.places
+        request, places = self.request, parent.view.places
         draft = self.resumed(diff := self.diff(parent, places))
         if learned := frozenset(diff.places(draft.kept if draft else HEAD)) - places:
             if self.learns:
-                self.agents.learn(self.request.head, learned)
+                self.agents.learn(request.head, learned)
             draft = draft and self.resumed(self.diff(parent, places | learned))
-        return draft or self.afresh(parent, places | learned)
+        # What merely begins like the parent is a new conversation, which should have its agent's places.
+        is_other = not request.is_proven and len(request.history) <= parent.length and diff.different
+        if draft is None or (is_other and request.floats and self.agents.places(request.head) - places):
+            return self.afresh(parent, places | learned)
+        return draft
 
     def diff(self, parent: Entry, places: frozenset[Place]) -> HistoryDiff:
         return HistoryDiff(self.request, parent, self.request.without(places))

@@ -127,7 +127,8 @@ def compare(earlier: Entry, plan: Plan) -> Comparison:
         )
     lost = next((old for old, new in zip_longest(was.notes, view.notes) if old and old != new), None)
     shown = [*unchain(earlier.history), earlier.reply(history).message]
-    if changed and not _is_same(shown[at := changed[0]], plan.draft.history[at]):
+    is_first = changed and (is_relaid or not lost or changed[0] < lost.position)
+    if is_first and not _is_same(shown[at := changed[0]], plan.draft.history[at]):
         return because(*_of_message(sent_by(earlier, plan)[at], history[at]))
     if shared in swapped:  # behind the same URL
         return because("messages_changed", "images")

@@ -14,6 +14,7 @@ def steered(folder, history, proof=None, **fields):
     """With a `proof`, the history's call is the server's own."""
     agent = Reducing(folder, enabled=False)
     agent.system, agent.engine.reason = "Born: 1987-03-02", "length"
+    agent.fields = {"user": fields.get("user", "")}
     if proof:
         agent.serve(history[0] if proof == "call" else Message("assistant"), reply_id="resp_1")
     agent.fields = fields

@@ -82,7 +82,7 @@ def test_a_conversation_runs_ten_forks_at_once_and_each_result_is_checked(tmp_pa
         Forks(router(tmp_path, backend), TenantThreads()),
         ServerTools(None, "", Sizes(len), 99, 1),
     )
-    parent = ForkPoint("c", Turn((user("Hi"),)), REPLY, tools)
+    parent = ForkPoint(Turn((user("Hi"),)), REPLY, tools)
     tasks = Tasks([*map(str, range(10)), "-1", "x"], schema={"minimum": 0})
 
     async def twice():

@@ -39,10 +39,10 @@ def measured(is_confused, known=None, **settings):
     """The verdicts on a model that is right unless `is_confused(plan, text)`, and the prompts that it got."""
     planner, prompts = Server(**settings).planner, []
     made = (group(number) for _, own in RUNS for group in own.values() for number in range(cases.SIZE))
-    by_request = {(case.turns[-1].messages, repr(case.turns[-1].tools)): case for case in made}
+    by_request = {repr((case.turns[-1].messages, case.turns[-1].tools)): case for case in made}
 
     def reply(plan):
-        case = by_request[plan.request.turn.messages, repr(plan.request.turn.tools)]
+        case = by_request[repr((plan.request.turn.messages, plan.request.turn.tools))]
         prompts.append(text := planner.encoder.decode(plan.tokens))
         if is_confused(plan, text):
             return Message("assistant", calls=(Call("1", "other", {}),))

@@ -190,8 +190,8 @@ def test_after_a_tick_an_edit_costs_what_follows_it_and_is_what_is_blamed(edit):
         "later rule": ("\nNever push.", "", ("system_changed", "messages[0]")),
         "first message": ("Fix the bug.", "Write a poem.", ("messages_changed", "messages[1].content")),
     }[edit]
-    # The head is rendered anew as a whole, so it is cached only as far as the old clock.
-    cached = before.text.partition("10:00" if edit == "later rule" else gone)[0]
+    # A removed rule has the head rendered anew, so that is cached only as far as the old clock.
+    cached = before.text.partition("It is 10:00" if edit == "later rule" else gone)[0]
     assert served.text.startswith(cached) and gone not in served.text
     assert (served.miss.cause, served.miss.where) == miss and "10:03" in served.text
     assert (served.difference.was, served.difference.now) == (gone, new)
