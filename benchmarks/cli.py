@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--workload", nargs="*", choices=list(EVENTS), help="generated traffic (all three, without --replay)")
+    add("--workload", nargs="*", choices=list(EVENTS), help="generated traffic (all, without --replay)")
     add("--replay", nargs="+", type=Path, default=[], metavar="PATH", help="recordings, or tau-bench's runs")
     add("--replay-with", nargs="+", choices=list(EVENTS), default=["clean"], help="events to add to a replay")
     add("--conversations", type=positive, help="in each workload (2 generated; all of a replay)")

@@ -19,6 +19,7 @@ from warmline.benchmarks import simulated
 from warmline.benchmarks.arguments import NO_PLOT, can_plot, positive, seconds, show
 from warmline.benchmarks.hardware import CARDS, Hardware, card_named, hardware_for
 from warmline.benchmarks.inputs import files_in
+from warmline.benchmarks.recorded_traces import traffic_of
 from warmline.benchmarks.traces import BLOCK, Figures, Setup, Trace, Traffic, least_cache, read_traces
 from warmline.scheduler.settings import Settings
 
@@ -28,11 +29,8 @@ _STEPS = (256, 512)  # tokens: stock, too, can hide prefill behind decoding
 _WINDOWS = (8, 32)  # waiting requests that vLLM's cache-aware admission sorts
 _TARGET_S = 5.0
 
-RecordingReader = Callable[[Sequence[Path], str, Path | None], Traffic]  # files, model and config
 
-
-def run(argv: Sequence[str], trace_recording: RecordingReader | None = None) -> None:
-    """Only the server's code can turn a recording into traces, so the command brings `trace_recording`."""
+def run(argv: Sequence[str]) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     compares = args.conversations or args.policies or args.sweep
@@ -48,7 +46,7 @@ def run(argv: Sequence[str], trace_recording: RecordingReader | None = None) -> 
         cost = Hardware()
         if args.model or args.gpu or args.gpus > 1:
             cost = hardware_for(args.model, card_named(args.gpu or "H100"), args.gpus)
-        traces = _traces(args, trace_recording)
+        traces = _traces(args)
         stock = Setup(
             "stock",
             args.conversations or 32,
@@ -75,13 +73,13 @@ def run(argv: Sequence[str], trace_recording: RecordingReader | None = None) -> 
         show(table)
 
 
-def _traces(args: argparse.Namespace, trace_recording: RecordingReader | None) -> Traffic:
+def _traces(args: argparse.Namespace) -> Traffic:
     half = {None: slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}[args.half]
     files = files_in(args.traces, ".json", ".jsonl")
-    if trace_recording and all(file.suffix.lower() != ".json" for file in files):
+    if all(file.suffix.lower() != ".json" for file in files):
         if not args.model:
             raise ValueError(f"{args.traces}: a recording needs --model, whose tokenizer reads it")
-        traffic = Traffic(*(own[half] for own in trace_recording(files, args.model, args.config)))
+        traffic = Traffic(*(own[half] for own in traffic_of(files, args.model, args.config)))
     else:
         traffic = Traffic(traces := read_traces(args.traces)[half], traces)
     if not traffic.stock:

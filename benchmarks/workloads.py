@@ -60,10 +60,22 @@ def _tools(step: Step, turn: int) -> Step:
     return replace(step, body=step.body | {"tools": [*added, *tools]})
 
 
+def _chat(step: Step, turn: int) -> Step:
+    """With a clock and no tools: each call becomes a reply, and each result a user's message."""
+    roles = {"tool": "user"}
+    messages = [
+        {"role": roles.get(one["role"], one["role"]), "content": one.get("content") or "Tell me more."}
+        for one in step.body["messages"]
+    ]
+    body = {key: value for key, value in step.body.items() if key not in ("tools", "tool_choice")}
+    return _clock(replace(step, body=body | {"messages": messages}), turn)
+
+
 EVENTS: dict[str, Callable[[Step, int], Step]] = {
     "clean": lambda step, _: step,
     "clock": _clock,
     "tools": _tools,
+    "chat": _chat,
 }
 
 

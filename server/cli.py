@@ -21,7 +21,7 @@ _COMMANDS = {
     "check": ("warmline.server.commands.check", "test what Warmline can do for a model, with no weights"),
     "explain": ("warmline.server.commands.explain", "show where and why recorded requests miss the cache"),
     "simulate": (
-        "warmline.server.commands.simulate",
+        "warmline.benchmarks.simulate",
         "find how many agents fit on a card, or compare schedulers",
     ),
 }

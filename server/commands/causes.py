@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from warmline.server.commands.replay import Cost
+from warmline.benchmarks.planning import Cost, Planned
+from warmline.server.commands.suggestion import suggested
 from warmline.server.planner.difference import Difference
 from warmline.server.planner.miss import ADVICE, lost_tokens
 
@@ -25,6 +26,13 @@ class Group:
     stock: int = 0
     warmline: int = 0
     saved_by: tuple[str, ...] = ()
+
+
+def costs(plans: Iterable[Planned]) -> list[Cost]:
+    return [
+        replace(cost, volatile=suggested(plan, cost.miss)) if plan and cost.miss and cost.diff else cost
+        for cost, plan, *_ in plans
+    ]
 
 
 def causes(places: Sequence[str], stock: Sequence[Cost], ours: Sequence[Cost]) -> list[Group]:

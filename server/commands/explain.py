@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from warmline.benchmarks.inputs import read_recording
-from warmline.server.commands.causes import causes, report, totals
-from warmline.server.commands.replay import costs
+from warmline.benchmarks.planning import planned
+from warmline.server.commands.causes import causes, costs, report, totals
 from warmline.server.config import data_folder, load_config
 from warmline.server.measuring.verdicts import Verdicts, latest
 from warmline.server.rendering.template import Template
@@ -50,7 +50,7 @@ def run(argv: Sequence[str]) -> None:
     known = latest(data_folder(args.data_dir), args.model)
     measured = (known or Verdicts()).rewrites
     stock, ours = (
-        list(costs(requests, template, config, way, args.block_size, measured))
+        costs(planned(requests, template, config, way, args.block_size, measured))
         for way in ("off", args.prefix)
     )
     if args.json:

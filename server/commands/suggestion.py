@@ -5,16 +5,28 @@ from collections.abc import Iterator
 
 from warmline.server.planner.blocks import OPENING_TAG
 from warmline.server.planner.diff import Unit, units_of
+from warmline.server.planner.difference import culprit
 from warmline.server.planner.floating import lift
+from warmline.server.planner.miss import edited, sent_by
 from warmline.server.planner.places import lead_of, masked
+from warmline.server.planner.plan import Plan
 from warmline.server.planner.revision import Revision
+from warmline.server.reply import Miss
 from warmline.server.turn import Message
 
 _ANCHOR = 40  # characters of a neighbouring line
 
 
-def suggested(revision: Revision, hunk: range, is_head: bool) -> str:
-    """For the hunk's block. It is empty unless it lifts just that block from both texts."""
+def suggested(plan: Plan, miss: Miss) -> str:
+    """For the block that caused the miss. It is empty unless it lifts just that block from both texts."""
+    assert plan.previous
+    is_head = is_state = miss.cause == "system_changed"
+    if miss.cause == "messages_changed" and (changed := edited(plan.previous, plan)):
+        histories = sent_by(plan.previous, plan), plan.request.history
+        is_state = all(history[changed[0]].may_change for history in histories)
+    if not (is_state and (found := culprit(plan, miss))):
+        return ""
+    revision, hunk = found
     old, new = revision.old, revision.new
     (block,) = revision.blocks([hunk], with_neighbours=is_head)
     forms = [form for side in ("old", "new") if (form := revision.side(block, side))]

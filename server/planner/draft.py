@@ -100,11 +100,11 @@ class Drafter:
             places |= self.agents.places(request.head)
         head = self._head(rest := request.without(places))
         layout = best = Layout(head.system, head.tools)
-        if turn.prefix != "off" and parent and (request.is_proven or not turn.is_new):
-            layout = best = _like(parent.view.rewound(HEAD), head)
+        if parent and (request.is_proven or not turn.is_new):
+            best = _like(parent.view.rewound(HEAD), head)
         elif turn.prefix != "off":
             best = self.agents.arrange(request.head, head.system, self.learns and turn.is_new)
-            layout = best if Rewrite.HEAD_MOVED in request.rewrites else layout
+        layout = best if Rewrite.HEAD_MOVED in request.rewrites else layout
         system, moved = layout.split()
         change = Change(ChangeKind.VARYING_PART_MOVED, head.where)
         view = View(

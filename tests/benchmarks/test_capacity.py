@@ -82,7 +82,7 @@ def recording(tmp_path):
 
 @pytest.mark.slow
 def test_a_recording_becomes_each_servers_own_prompts(recording):
-    from warmline.server.commands.simulate import traffic_of
+    from warmline.benchmarks.recorded_traces import traffic_of
 
     (stock,), (ours,) = traffic_of([recording], GRANITE, None)
     assert [(turn.pause_s, turn.output) for turn in stock] == [(0, 5), *[(2, 5)] * 9]

@@ -204,6 +204,7 @@ def test_an_event_keeps_the_history_cached_and_every_message_once(
 def test_floating_text_is_there_once_and_costs_only_the_exchange_after_it(model, in_head):
     session = Session(model, thinks=False)
     session.volatile, system, task = ("^Branch:",), session.system, session.history[0].text
+    task = "Read it all. " * 80 + task  # a short one would be worth less than floating before it
     for number, calls in enumerate((1, 1, 1, 0, 0, 0)):
         state = f"\nBranch: b{number}x"
         session.system = system + state * in_head

@@ -1,10 +1,17 @@
 """With `auto`, a prompt is rewritten only in the ways that have been measured."""
 
+from dataclasses import replace
+
 import pytest
 from support.agent import Agent, Server, tool, user
 from support.shapes import RULES
 
+from warmline.benchmarks.bfcl import read_questions
+from warmline.benchmarks.cases import make_cases
+from warmline.benchmarks.workloads import Step, disturbed, replayed
+from warmline.server.api.chat import Chat
 from warmline.server.planner.rewrites import ALL, Rewrite, Rewrites
+from warmline.server.turn import Message
 
 
 def agent_with(*on, system="It is 10:00.", **fields):
@@ -98,3 +105,17 @@ def test_in_a_measured_chat_floating_text_stands_before_even_a_long_question():
     agent.answer(RULES * 2)
     TICK(agent)
     assert agent.answer().text.partition("10:01")[2].count(RULES) == 2
+
+
+@pytest.mark.slow
+def test_with_only_a_chats_floating_on_bfcl_and_tau_bench_get_the_plain_prompt(data):
+    """That is the default model's verdict. BFCL's questions have events, and tau-bench's runs get them."""
+    questions = read_questions(data / "bfcl" / "BFCL_v4_multiple.json")
+    talks = [[Step(case.first), Step(case.second)] for case in make_cases(questions)]
+    runs = [steps[:6] for steps in replayed(data / "tau-bench-airline")[:20]]
+    server = Server(measured=Rewrites(frozenset([Rewrite.CHAT_FLOATING])))
+    for number, steps in enumerate([*talks, *disturbed(runs, "clock")]):
+        for step in steps:
+            turn = replace(Chat(step.body, {"x-session-id": str(number)}).turn, prefix="auto")
+            server.seen.clear()
+            assert list(server.serve(turn, Message("assistant")).plan.tokens) == server.plain(turn)

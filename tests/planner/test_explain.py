@@ -6,10 +6,11 @@ from support.models import GRANITE
 from support.shapes import RULES, SHAPES, dressed
 
 from warmline.benchmarks.inputs import read_recording
+from warmline.benchmarks.planning import planned
 from warmline.server import cli
-from warmline.server.commands.explain import totals
-from warmline.server.commands.replay import costs
+from warmline.server.commands.causes import costs, totals
 from warmline.server.config import Config
+from warmline.server.measuring.verdicts import Score, Verdicts, judged, path_of, save
 
 
 def line(system, *texts, session="s"):
@@ -113,7 +114,9 @@ def test_a_bad_recording_is_refused_with_its_line(explain, text, cause):
 def test_real_clients_recompute_only_what_they_rewrite(data, family):
     turns = {}
     for file in (data / "clients").glob("*.jsonl"):
-        for number, turn in enumerate(costs(read_recording(file), template(family), Config(), "stable", 16)):
+        for number, turn in enumerate(
+            costs(planned(read_recording(file), template(family), Config(), "stable", 16))
+        ):
             turns[file.stem, number] = turn
     total = totals(list(turns.values()))
     assert len(turns) == 254 and total["refused"] == 0
@@ -127,6 +130,25 @@ def test_opencode_in_a_third_project_starts_with_its_head_cached(data):
     files = [read_recording(data / "clients" / f"opencode.{name}.jsonl") for name in ("a", "b", "nextday")]
     firsts = [next(request for request in requests if request.body.get("tools")) for requests in files]
     stock, ours = (
-        list(costs(firsts, template("granite4"), Config(), way, 16))[-1] for way in ("off", "stable")
+        costs(planned(firsts, template("granite4"), Config(), way, 16))[-1] for way in ("off", "stable")
     )
     assert stock.cached < 0.5 * stock.prompt and ours.cached >= 0.9 * ours.prompt
+
+
+@pytest.mark.slow
+def test_with_every_rewrite_the_recorded_clients_prefill_about_half_of_stocks_tokens(data):
+    files = sorted((data / "clients").glob("*.jsonl"))
+    requests = [request for file in files for request in read_recording(file)]
+    total = totals(costs(planned(requests, template("granite4"), Config(), "stable", 16)))
+    assert total["prefill_tokens"] <= 61_874
+
+
+def test_by_default_it_goes_by_the_models_verdicts(explain, tmp_path):
+    def first_cause():
+        flags = "--prefix", "auto", "--data-dir", str(tmp_path), "--json"
+        return json.loads(explain("\n".join(LINES[:2]), *flags))["causes"][0]
+
+    assert first_cause()["warmline"] > 200 and first_cause()["saved_by"] == ["chat_note"]
+    verdict = judged([Score(group="g", cases=32, right_without=32, right_with=32)])
+    save(path_of(tmp_path, "abc"), Verdicts(model=GRANITE, verdicts={"chat_note": verdict}))
+    assert first_cause()["warmline"] == 0

@@ -156,7 +156,7 @@ def test_every_request_of_real_clients_is_served(client, data):
 def test_bench_writes_its_table_json_and_plot(client, tmp_path, capsys):
     cli.main(f"bench --url ours={client.base_url} --api-key one --history 2000 --out {tmp_path}".split())
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results.keys() == {"clean", "clock", "tools"} and "| clock " in capsys.readouterr().out
+    assert results.keys() == {"clean", "clock", "tools", "chat"} and "| clock " in capsys.readouterr().out
     assert all(row["ours"]["turns"] == 8 and row["ours"]["hit_rate"] > 0.7 for row in results.values())
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 

@@ -16,11 +16,10 @@ from warmline.server.api.responses_store import ResponseStore
 from warmline.server.backends.offline import OfflinePlanner
 from warmline.server.backends.profile import profile_of
 from warmline.server.changes import Change, ChangeKind
-from warmline.server.commands.suggestion import suggested
 from warmline.server.config import Config
 from warmline.server.masking.policy import resolve
-from warmline.server.planner.difference import Difference, culprit, difference
-from warmline.server.planner.miss import edited, lost_tokens, sent_by
+from warmline.server.planner.difference import Difference, difference
+from warmline.server.planner.miss import lost_tokens
 from warmline.server.planner.plan import Limits, Plan
 from warmline.server.planner.planner import Planner
 from warmline.server.planner.rewrites import NONE, Rewrites
@@ -79,18 +78,6 @@ class EndlessCache:
         return cached
 
 
-def costs(
-    requests: Sequence[Recorded],
-    template: Template,
-    config: Config,
-    prefix: PrefixMode | None,
-    block: int,
-    measured: Rewrites = NONE,
-) -> Iterator[Cost]:
-    """With `prefix`, all requests are planned in that way, whatever they ask for."""
-    return (one.cost for one in planned(requests, template, config, prefix, block, measured))
-
-
 def planned(
     requests: Sequence[Recorded],
     template: Template,
@@ -99,6 +86,7 @@ def planned(
     block: int,
     measured: Rewrites = NONE,
 ) -> Iterator[Planned]:
+    """With `prefix`, all requests are planned in that way, whatever they ask for."""
     now = start = datetime(2026, 1, 1, 12)  # fixed, so that a template's own date is the same in every run
     can_mask = profile_of(template).format is not None
     first = Planner(template, Limits(_CONTEXT, block), config.planner, can_mask=can_mask, clock=lambda: now)
@@ -130,8 +118,7 @@ def planned(
         history = min(plan.previous.tokens, len(plan.tokens)) if plan.previous else 0
         lost = lost_tokens(miss) or (max(history // block * block - cached, 0) if _refloats(plan) else 0)
         diff = difference(plan, miss, planner.encoder.decode)
-        pattern = _suggestion(plan, miss) if miss and diff else ""
-        cost = Cost(len(plan.tokens), cached, history, miss, diff, plan.changes, "", lost, pattern)
+        cost = Cost(len(plan.tokens), cached, history, miss, diff, plan.changes, "", lost)
         issued = [call.proof for call in reply.calls if uses[call.id] == 1]
         yield Planned(cost, plan, reply, planner, own.record(reply, (), cached, exchange.id, issued))
 
@@ -139,16 +126,6 @@ def planned(
 def _refloats(plan: Plan) -> bool:
     earlier = plan.previous.view.notes if plan.previous else ()
     return any(one.change.kind == ChangeKind.TEXT_FLOATED and one not in plan.view.notes for one in earlier)
-
-
-def _suggestion(plan: Plan, miss: Miss) -> str:
-    assert plan.previous
-    is_head = is_state = miss.cause == "system_changed"
-    if miss.cause == "messages_changed" and (changed := edited(plan.previous, plan)):
-        is_state = all(
-            own[changed[0]].may_change for own in (sent_by(plan.previous, plan), plan.request.history)
-        )
-    return suggested(*found, is_head) if is_state and (found := culprit(plan, miss)) else ""
 
 
 def _read(request: Recorded) -> Exchange | RequestError:

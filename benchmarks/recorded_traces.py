@@ -1,4 +1,4 @@
-"""`warmline simulate`, with the planner at hand to turn recordings into traces."""
+"""Turns recordings into the simulator's traces, as stock vLLM and as the planner would render them."""
 
 import json
 from collections import defaultdict
@@ -7,20 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
 
-from warmline.benchmarks import simulate
 from warmline.benchmarks.inputs import Recorded, read_recording
+from warmline.benchmarks.planning import Planned, block_hashes, planned
 from warmline.benchmarks.traces import BLOCK, MAX_PAUSE_S, Trace, TraceTurn, Traffic
-from warmline.server.commands.replay import Planned, block_hashes, planned
 from warmline.server.config import data_folder, load_config
 from warmline.server.measuring.verdicts import Verdicts, latest
 from warmline.server.rendering.template import Template
 
 _PAUSE_S = 2.0  # between lines that have no time
 _OUTPUT = 100  # tokens, if no reply's length is known
-
-
-def run(argv: Sequence[str]) -> None:
-    simulate.run(argv, traffic_of)
 
 
 def traffic_of(files: Sequence[Path], model: str, config_path: Path | None) -> Traffic:
