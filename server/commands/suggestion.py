@@ -24,9 +24,9 @@ def suggested(plan: Plan, miss: Miss) -> str:
     if miss.cause == "messages_changed" and (changed := edited(plan.previous, plan)):
         histories = sent_by(plan.previous, plan), plan.request.history
         is_state = all(history[changed[0]].may_change for history in histories)
-    if not (is_state and (found := culprit(plan, miss))):
+    if not (is_state and (cause := culprit(plan, miss))):
         return ""
-    revision, hunk = found
+    revision, hunk = cause
     old, new = revision.old, revision.new
     (block,) = revision.blocks([hunk], with_neighbours=is_head)
     forms = [form for side in ("old", "new") if (form := revision.side(block, side))]

@@ -59,9 +59,6 @@ def compile_schema(
     return Compiled(piece(root, compiler.rules), tuple(dict.fromkeys(compiler.relaxed)), compiler.is_hurried)
 
 
-ANY = JSON.anything
-
-
 class _Compiler:
     def __init__(self, root: Json, patterns: PatternCompiler, deadline: float, closed: bool) -> None:
         self._root, self._patterns, self._deadline, self._closed = root, patterns, deadline, closed
