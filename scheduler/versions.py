@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import vllm
@@ -51,6 +52,12 @@ def taking_token_ids(handler: Any, args: Any) -> Any:
         handler.online_renderer = copy(handler.online_renderer)
         handler.online_renderer.enable_prompt_token_ids = True
     return handler
+
+
+def forget_render_times() -> None:
+    """Later releases time each rendering, apart from the engine's metrics. The histogram is private."""
+    if find_spec("vllm.renderers.metrics"):
+        import_module("vllm.renderers.metrics")._request_render_duration().clear()
 
 
 def with_effort_settings(renderer: Any, params: Any) -> Any:

@@ -14,6 +14,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import GenerationError
+from vllm.inputs import tokens_input
 from vllm.parser import ParserManager
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -131,6 +132,9 @@ class VllmEngine(engine.Engine):
             handler.parser_cls = None if job.thoughts else self._reasoning_only
             handler.online_renderer = copy.copy(handler.online_renderer)
             handler.online_renderer.parser = handler.parser_cls  # a tool parser would add its own grammar
+        if job.hints.leaves_no_cache:  # vLLM's renderer has nothing to do for it, and would count it
+            handler.online_renderer = copy.copy(handler.online_renderer)
+            handler.online_renderer.render_chat = _planned_prompt
         return handler
 
     def _request(self, job: Job) -> Any:
@@ -187,6 +191,12 @@ class VllmEngine(engine.Engine):
                             raise _refusal(chunk["error"])
                     for event in chunks.add(chunk, proxy.usage):
                         yield event
+
+
+async def _planned_prompt(request: Any, **_: Any) -> tuple[list[Any], list[Any]]:
+    return [], [
+        tokens_input(request.kv_transfer_params.pop("prompt_token_ids"), cache_salt=request.cache_salt)
+    ]
 
 
 @contextmanager

@@ -68,6 +68,7 @@ class SelfTest:
             passed = [await self._check("prompt", self._prompt)]
             for checks in await asyncio.gather(*map(self._on_rank, self.engine.ranks)):
                 passed += checks
+        versions.forget_render_times()
         names = ", ".join(dict.fromkeys(filter(None, passed)))
         logger.info("Self-test passed in %.1f s: %s", time.monotonic() - began, names or "nothing applies")
 

@@ -315,7 +315,7 @@ def test_an_agent_goes_on_in_the_folder_that_its_call_moved_it_to(url):
             state["listed"].append(path)
             return "a.txt"
 
-        def instructions(*_):
+        def instructions(context, agent):
             state["minute"] += 1
             return f"You manage files.\nTime: 10:{10 + state['minute']}\nCurrent folder: {state['folder']}"
 
