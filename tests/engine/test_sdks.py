@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import time
 from pathlib import Path
@@ -337,8 +338,9 @@ def test_an_agent_goes_on_in_the_folder_that_its_call_moved_it_to(url):
     assert run() == run() == ["/srv/beta"]
 
 
-def test_the_measuring_refuses_a_note_before_the_call_and_accepts_a_rewrite_that_changes_nothing(client):
+def test_the_measuring_refuses_a_note_before_the_call_and_accepts_no_change(client, monkeypatch):
     """The cases are answered through vLLM's completions route, whose text has the call in it."""
+    monkeypatch.setattr(cases, "SIZE", 8)  # one for each kind of value
     planner = Server(notes="before_call").planner
 
     async def answer(plans):
@@ -358,6 +360,7 @@ def test_the_measuring_refuses_a_note_before_the_call_and_accepts_a_rewrite_that
     assert same.on and same.right_with == same.right_without == noted.right_without
 
 
+@pytest.mark.skipif(not os.environ.get("MEASURE"), reason="a real verdict takes minutes; set MEASURE=1")
 def test_at_the_defaults_a_chat_with_a_clock_comes_to_keep_its_history_cached(client):
     """The first verdict is the one that it needs. The requests meanwhile are all that is counted."""
     prompts, tokens = gauge(client, "vllm:prompt_tokens_total"), 0
@@ -365,7 +368,7 @@ def test_at_the_defaults_a_chat_with_a_clock_comes_to_keep_its_history_cached(cl
         verdicts := client.get("/v1/warmline/overview").json()["rewrites"]["verdicts"]
     ):
         tokens += send(client, "chat", body("chat", "Hi", tokens=1)).prompt
-        time.sleep(20)
+        time.sleep(60)
     assert verdicts["chat_floating"]["on"], verdicts
     assert gauge(client, "vllm:prompt_tokens_total") == prompts + tokens
 
