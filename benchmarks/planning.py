@@ -12,7 +12,6 @@ from warmline.server.api.chat import Chat
 from warmline.server.api.common import Exchange
 from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
-from warmline.server.api.responses_store import ResponseStore
 from warmline.server.backends.offline import OfflinePlanner
 from warmline.server.backends.profile import profile_of
 from warmline.server.changes import Change, ChangeKind
@@ -133,7 +132,7 @@ def _read(request: Recorded) -> Exchange | RequestError:
         if request.path == "/v1/responses":
             if request.body.get("previous_response_id"):
                 raise RequestError("previous_response_id stands for a reply that a recording doesn't hold")
-            return Responses(request.body, request.headers, ResponseStore(0))
+            return Responses(request.body, request.headers)
         return (Messages if request.path == "/v1/messages" else Chat)(request.body, request.headers)
     except RequestError as refusal:
         return refusal

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from itertools import groupby
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from warmline.kernels import syntax
 from warmline.kernels.lexeme import Lexeme, from_regex, scan
@@ -22,6 +22,8 @@ _PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _UNICODE = rf"u(?:[0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{_PAIR})"
 _CHARACTERS = rf'(?:{_PLAIN}|\\(?:["\\/bfnrt]|{_UNICODE}))*'
 _FEW = 64
+
+T = TypeVar("T")
 
 
 class Node:
@@ -257,8 +259,24 @@ def build(grammar: Grammar, rules: dict[str, AltNode] | None = None) -> Node:
     raise ValueError(f"not a grammar: {grammar!r:.80}")
 
 
-@lru_cache(maxsize=4096)
-def _piece(text: str) -> Node:
+def _bounded(make: Callable[[str], T], most: int) -> Callable[[str], T]:
+    """A cache that begins anew once its texts have `most` characters. Clients choose their length."""
+    known: dict[str, T] = {}
+    size = 0
+
+    def cached(text: str) -> T:
+        nonlocal size
+        if (found := known.get(text)) is None:
+            if (size := size + len(text) + 1000) > most:
+                known.clear()
+                size = len(text)
+            found = known[text] = make(text)
+        return found
+
+    return cached
+
+
+def _built(text: str) -> Node:
     spec = json.loads(text)
     rules = {name: AltNode([]) for name in spec["rules"]}
     for name, rule in spec["rules"].items():
@@ -266,6 +284,7 @@ def _piece(text: str) -> Node:
     return build(spec["root"], rules)
 
 
+_piece = _bounded(_built, 32 << 20)
 _regex = lru_cache(maxsize=256)(from_regex)
 _scan = lru_cache(maxsize=256)(scan)
-_load = lru_cache(maxsize=256)(Lexeme.loads)
+_load = _bounded(Lexeme.loads, 32 << 20)

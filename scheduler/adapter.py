@@ -43,6 +43,8 @@ class WarmlineScheduler(Scheduler):
         **kwargs: Any,
     ) -> None:
         super().__init__(vllm_config, *args, **kwargs)
+        # With free white space, a model can fill a reply with it. vLLM's flag refuses its default backend.
+        vllm_config.structured_outputs_config.disable_any_whitespace = True
         self._settings, self._clock = settings or Settings.from_environment(), clock
         self._cache = Cache(self.kv_cache_manager)
         self.admission = Policy(self._cache, self.block_size, self._settings)

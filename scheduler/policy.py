@@ -120,8 +120,8 @@ class Policy:
         self.leases.release(entry)
 
     def mark(self, key: Hashable, hints: Hints, prefix: CachedPrefix, ttl_s: float, now: float) -> None:
-        """`key` stands for the prefix, so marking it again renews one lease."""
-        known = self.leases.get(key)
+        """`key` stands for the prefix, so a tenant that marks it again renews its one lease."""
+        known = self.leases.get(key := (hints.tenant, key))
         expires = max(now + ttl_s, known.expires if known else now)
         owner = "" if known and known.conversation != hints.conversation else hints.conversation
         self.leases.grant(

@@ -22,7 +22,6 @@ class Settings:
     headroom: float = 0.01  # of the pool: what a cold request must leave for the warm ones to grow into
     prefill_chunk: int | None = None  # tokens of a prefill in a step beside warm turns; else by their time
     gauges: Path | None = None
-    device_argument: str = ""  # accepted and ignored
 
     def to_environment(self) -> None:
         os.environ[_VARIABLE] = json.dumps(asdict(self), default=str)

@@ -29,6 +29,9 @@ class ChangeKind(StrEnum):
     CONTENT_REPLACED = auto()
     ARGUMENTS_REPAIRED = auto()
     FIELD_IGNORED = auto()
+    DROPPED_BY_TEMPLATE = auto()
+    RESULTS_REORDERED = auto()
+    RESULT_LABELLED = auto()
     HISTORY_TRUNCATED = auto()
     SCHEMA_VIOLATED = auto()
     ROUTED = auto()
@@ -54,6 +57,8 @@ class ChangeKind(StrEnum):
     FILES_ATTACHED = auto()
     FILE_NOT_FOUND = auto()
     FILE_LEFT_OUT = auto()
+    FILE_WRITTEN = auto()
+    FILE_REPLACED = auto()
     STEERED = auto()
     STEER_DEFERRED = auto()
 

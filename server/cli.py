@@ -66,10 +66,18 @@ def run(argv: Sequence[str]) -> None:
         "--data-dir",
         type=Path,
         metavar="DIR",
-        help="for workspaces, offloaded text, verdicts and compiled code",
+        help="for responses, workspaces, offloaded text, verdicts and compiled code",
     )
     parser.add_argument(
         "--record", type=Path, metavar="FILE.jsonl", help="add each served request, for explain and bench"
+    )
+    parser.add_argument(
+        "--allowed-hosts",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="further names by which a server with no keys may be addressed",
     )
     parser.add_argument("--vllm-help", action="store_true", help="list vLLM's flags")
     args, rest = parser.parse_known_args(argv)
@@ -90,8 +98,10 @@ def run(argv: Sequence[str]) -> None:
 
     from warmline.server.engine.launch import serve
 
+    hosts = [*config.server.allowed_hosts, *args.allowed_hosts]
+    given = {"prefix": args.prefix or config.prefix, "speculate": args.speculate or config.speculate}
     config = config.model_copy(
-        update={"prefix": args.prefix or config.prefix, "speculate": args.speculate or config.speculate}
+        update=given | {"server": config.server.model_copy(update={"allowed_hosts": hosts})}
     )
     serve(["--help=all"] if args.vllm_help else rest, config, args.data_dir, args.record)
 

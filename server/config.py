@@ -191,6 +191,8 @@ class ServerSettings(Section):
 
     max_requests: int = Field(default=2048, gt=0)
     self_test: bool = True
+    allowed_hosts: list[str] = Field(default_factory=list)
+    private_media: bool = False
     operator_keys_file: BesideConfig | None = None
     trust_kv_transfer: bool = False
 

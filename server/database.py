@@ -1,5 +1,6 @@
 """A private SQLite file with a format version."""
 
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 _OPENING = threading.Lock()  # SQLite doesn't wait for its lock when two turn a new file to WAL mode
+_SETTINGS = ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON")
 
 
 class StoreError(Exception):
@@ -17,9 +19,13 @@ class Database:
     """A SQLite file, which is not made until it is used. Each thread has a connection of its own."""
 
     def __init__(self, path: Path, title: str, schema: str, version: int, wal: bool = True) -> None:
-        """`title` names it in errors. WAL mode needs shared memory, so it is only for one host."""
+        """`title` names it in errors. WAL mode needs shared memory, so it is only for one host.
+
+        A file that lacks a part of the `schema` gets it, so a format can grow by what older readers ignore.
+        """
         self.path, self._title, self._schema, self._version = path, title, schema, version
         self._mode = "WAL" if wal else "DELETE"
+        self._names = set(re.findall(r"IF NOT EXISTS (\w+)", schema))
         self._connections: dict[int, sqlite3.Connection] = {}
 
     def close(self) -> None:
@@ -32,20 +38,34 @@ class Database:
             db.close()
 
     def check(self) -> None:
-        """Raises StoreError if a file is there that this version can't use."""
-        if self.path.exists():
-            with self.transaction():
-                pass
-            self.close()
+        """Raises StoreError if a file is there that this version can't use. A full disk may pass."""
+        try:
+            if self.path.exists():
+                with self.transaction():
+                    pass
+        except StoreError as error:
+            if not re.match("SQLITE_(FULL|IOERR)", getattr(error.__cause__, "sqlite_errorname", "")):
+                raise
+        self.close()
+
+    def empty_log(self) -> None:
+        """So that deleted text is not left in it."""
+        with suppress(StoreError), self.transaction() as db:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """All of it is on the disk when the block ends, and none if that raises."""
+    def transaction(self, writes: bool = False) -> Iterator[sqlite3.Connection]:
+        """All of it is on the disk when the block ends, and none if that raises.
+
+        One that `writes` takes the lock at once, so what it reads first stays true.
+        """
         try:
             if (thread := threading.get_ident()) not in self._connections:
                 with _OPENING if self._mode == "WAL" else nullcontext():
                     self._connections[thread] = self._connect()
             with self._connections[thread] as db:
+                if writes:
+                    db.execute("BEGIN IMMEDIATE")
                 yield db
         except sqlite3.Error as error:
             raise StoreError(f"{self._title} failed: {error}") from error
@@ -53,7 +73,7 @@ class Database:
             raise StoreError(f"{self._title} can't be opened: {error.strerror}") from error
 
     def _connect(self) -> sqlite3.Connection:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.path.touch(0o600)  # SQLite gives its other files the same mode
         db = sqlite3.connect(self.path, check_same_thread=False)
         try:
@@ -62,10 +82,9 @@ class Database:
                 raise StoreError(
                     f"{self._title} has format {found}, and this version reads format {self._version}"
                 )
-            db.executescript(
-                f"PRAGMA journal_mode = {self._mode}; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"
-            )
-            if found == 0:
+            for setting in (f"journal_mode = {self._mode}", *_SETTINGS):
+                db.execute(f"PRAGMA {setting}")
+            if self._names - {name for (name,) in db.execute("SELECT name FROM sqlite_master")}:
                 db.executescript(
                     f"BEGIN IMMEDIATE; {self._schema} PRAGMA user_version = {self._version}; COMMIT;"
                 )

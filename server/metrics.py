@@ -1,8 +1,10 @@
 """Warmline's series on vLLM's /metrics."""
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -12,22 +14,26 @@ from warmline.server.reply import Report, Usage
 PLANNER_FAULTS = Counter("warmline_planner_faults", "Turns served plainly because planning failed")
 AHEAD = Counter("warmline_prefilled_ahead_tokens", "Tokens of likely next prompts, prefilled while idle")
 MASKS = Counter("warmline_masked_runs", "Runs of the model under a mask, by where it was enforced", ["where"])
-REQUESTS = Counter("warmline_requests", "Requests for a reply, by how they ended", ["tenant", "outcome"])
-_PROMPT = Counter("warmline_prompt_tokens", "Prompt tokens, by where they came from", ["tenant", "source"])
-_OUTPUT = Counter("warmline_output_tokens", "Tokens that the model wrote", ["tenant"])
-_MISSED = Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["tenant", "cause"])
+
+_TENANTS = CollectorRegistry()  # the series whose first label is a tenant
+_Counter, _Histogram = partial(Counter, registry=_TENANTS), partial(Histogram, registry=_TENANTS)
+REQUESTS = _Counter("warmline_requests", "Requests for a reply, by how they ended", ["tenant", "outcome"])
+_PROMPT = _Counter("warmline_prompt_tokens", "Prompt tokens, by where they came from", ["tenant", "source"])
+_OUTPUT = _Counter("warmline_output_tokens", "Tokens that the model wrote", ["tenant"])
+_MISSED = _Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["tenant", "cause"])
 _SECONDS = [0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
-_WAITS = Histogram("warmline_first_token_seconds", "What clients waited", ["tenant"], buckets=_SECONDS)
+_WAITS = _Histogram("warmline_first_token_seconds", "What clients waited", ["tenant"], buckets=_SECONDS)
 _SHARES = [tenth / 10 for tenth in range(1, 11)]
-_USAGE = Histogram("warmline_window_usage", "A prompt's share of its window", ["tenant"], buckets=_SHARES)
-_STALENESS = Histogram(
+_USAGE = _Histogram("warmline_window_usage", "A prompt's share of its window", ["tenant"], buckets=_SHARES)
+_STALENESS = _Histogram(
     "warmline_window_staleness", "A prompt's share that is not drawn on", ["tenant"], buckets=_SHARES
 )
-_PARTS = Counter("warmline_window_tokens", "Tokens of all windows, by what they hold", ["tenant", "part"])
-_WARNINGS = Counter("warmline_window_warnings", "Turns whose head was too large", ["tenant", "kind"])
+_PARTS = _Counter("warmline_window_tokens", "Tokens of all windows, by what they hold", ["tenant", "part"])
+_WARNINGS = _Counter("warmline_window_warnings", "Turns whose head was too large", ["tenant", "kind"])
 REDUCTION_FAULTS = Counter("warmline_reduction_faults", "Reductions that were due and failed", ["kind"])
 
 TENANT_NAMES = {"": "default"}  # by id, which says too much of a key to be a label
+BY_TENANT = ContextVar("by_tenant", default=False)  # whether this request may see each tenant's rows
 
 
 def count(report: Report, usage: Usage, tenant: str = "") -> None:
@@ -48,6 +54,26 @@ def count(report: Report, usage: Usage, tenant: str = "") -> None:
 
 def waited(tenant: str, seconds: float) -> None:
     _WAITS.labels(TENANT_NAMES.get(tenant, "")).observe(seconds)
+
+
+class TenantCollector(Collector):
+    """A collector of the tenants' series: a row for each, or else only their totals."""
+
+    def collect(self) -> Iterator[Metric]:
+        for family in _TENANTS.collect():
+            yield family if BY_TENANT.get() else _summed(family)
+
+
+def _summed(family: Metric) -> Metric:
+    totals: dict[tuple[str, tuple[tuple[str, str], ...]], float] = {}
+    for sample in family.samples:
+        if not sample.name.endswith("_created"):
+            key = sample.name, tuple(label for label in sample.labels.items() if label[0] != "tenant")
+            totals[key] = totals.get(key, 0) + sample.value
+    summed = Metric(family.name, family.documentation, family.type)
+    for (name, labels), value in totals.items():
+        summed.add_sample(name, dict(labels), value)
+    return summed
 
 
 class SchedulerCollector(Collector):

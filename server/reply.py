@@ -178,6 +178,7 @@ class End:
     chunk: Json  # vLLM's last, or its whole reply if that was not streamed
     report: Report | None = None
     tally: Tally = Tally()
+    fills_window: bool = False  # the model's window had no room for all the tokens that were asked for
 
 
 Event = Pending | Start | Compacted | Delta | End

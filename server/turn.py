@@ -12,6 +12,7 @@ import xxhash
 
 from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
+from warmline.server.users import NOBODY, EndUser
 
 Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -39,6 +40,14 @@ class TooLong(RequestError):
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
         self.tokens, self.limit = tokens, limit
+
+
+class Ambiguous(RequestError):
+    """A name that several end users have given to their conversations."""
+
+    def __init__(self, name: str) -> None:
+        problem = f"several end users have a conversation {name[:80]!r}. Say whose you mean, with `user`."
+        super().__init__(problem, "user", 409)
 
 
 def digest(*parts: str | bytes) -> bytes:
@@ -275,10 +284,13 @@ class Turn:
     briefing: Briefing = Briefing()
     aside: bool = False  # a question of the server's own, which nothing will continue
     cache_key: str = ""  # the `prompt_cache_key`, if the conversation has no other name
-    user: str = ""  # a hash of what the request says of its end user
+    user: str = ""  # a hash of all that the request says of its end user; part of the store's format
+    end_user: EndUser = NOBODY  # the same person in any session
+    standard: Mapping[str, Any] = field(default_factory=dict)  # OpenAI's fields that only a backend needs
     cited: tuple[str, ...] = ()  # the ids of earlier replies that it names, oldest first
     conversation: Conversation = field(default_factory=Conversation, compare=False)
     images: Mapping[str, Image] = field(default_factory=dict, compare=False)  # by URL, once they are read
+    fetched: Mapping[str, str] = field(default_factory=dict, compare=False)  # each link as a data URL
     volatile: tuple[str, ...] = ()  # patterns of text that floats
 
     @property

@@ -16,7 +16,6 @@ from warmline.server.api import handover
 from warmline.server.api.chat import Chat
 from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
-from warmline.server.api.responses_store import ResponseStore
 from warmline.server.config import Config, load_config
 from warmline.server.context import recitation, summary
 from warmline.server.context.workspace import links, meanings, terms
@@ -27,7 +26,7 @@ from warmline.server.planner.revision import Revision
 from warmline.server.turn import Call, Message, RequestError, Tool
 
 READERS = {kind.path: kind for kind in (Chat, Messages)}
-READERS[Responses.path] = lambda body, headers: Responses(body, headers, ResponseStore(0))
+READERS[Responses.path] = Responses
 CONFIG = """prefix = "exact"
 groups.web = ["fetch_*"]
 [tools]

@@ -66,17 +66,17 @@ def test_a_side_request_leaves_the_agents_fork_point_alone(tmp_path):
     agent.step("ok")
     agent.system, agent.tools, agent.history = "Write a title.", [], agent.history[:1]
     agent.serve(Message("assistant", ("A title",)))
-    assert agent.service.conversations.fork_point("", "c").reply.calls
+    assert agent.service.conversations.fork_point("", "c", None).reply.calls
 
 
 def test_forgetting_reaches_every_store_and_the_engine(tmp_path):
     agent = Reducing(tmp_path, enabled=False)
     agent.fields, service = {"name": "c"}, agent.service
     agent.step("ok")
-    assert asyncio.run(service.forget("", "c")) and agent.engine.released == ["c"]
-    assert not service.records.accounts[""].turns and not asyncio.run(service.forget("", "c"))
+    assert asyncio.run(service.conversations.forget("", "c")) and agent.engine.released == ["c"]
+    assert not service.records.accounts[""].turns and not asyncio.run(service.conversations.forget("", "c"))
     with pytest.raises(RequestError, match="no turn of a conversation"):
-        service.conversations.fork_point("", "c")
+        service.conversations.fork_point("", "c", None)
 
 
 def test_the_docs_name_every_kind_of_change():

@@ -73,3 +73,17 @@ def test_a_hybrid_model_on_a_cpu_is_refused_before_its_engine_would_die(choose, 
     monkeypatch.setattr("warmline.server.engine.speculation.HAS_TRITON", False)
     with pytest.raises(SystemExit, match="needs Triton"):
         choose("on", is_hybrid=True)
+
+
+@pytest.mark.parametrize("flags", [{"spec_method": "suffix"}, {"speculative_config": {"method": "suffix"}}])
+def test_the_operators_own_suffix_drafts_share_no_corpus_among_tenants(choose, flags):
+    from warmline.server.engine.speculation import without_corpus
+
+    def corpus(has_tenants, **given):
+        args = Namespace(**FLAGS | flags)
+        args.speculative_config = (args.speculative_config or {}) | given
+        without_corpus(args, has_tenants)
+        return args.speculative_config["suffix_decoding_corpus_tokens"]
+
+    asked = {"suffix-decoding-corpus-tokens": 9}
+    assert [corpus(True), corpus(False), corpus(True, **asked), corpus(False, **asked)] == [0, 0, 0, 9]

@@ -13,6 +13,8 @@ from warmline.server.reply import CallPiece, Delta, End, Ending, Event
 from warmline.server.shapes import without
 from warmline.server.turn import Json, RequestError
 
+_REASONING = ("reasoning", "reasoning_content")  # clients read one name or the other
+
 
 class Chat:
     """An `Exchange` in Chat Completions."""
@@ -41,7 +43,7 @@ class Chat:
             choice["finish_reason"] = ending.reason
             calls = [self._call(whole, True, CustomInput()) for whole in wholes(ending)]
             choice["message"]["content"] = message.text or (None if calls else "")
-            choice["message"]["reasoning"] = message.reasoning or None
+            choice["message"] |= dict.fromkeys(_REASONING, message.reasoning or None)
             choice["message"].pop("tool_calls", None)
             if calls:
                 choice["message"]["tool_calls"] = calls
@@ -51,7 +53,10 @@ class Chat:
         async for event in events:
             if isinstance(event, Delta):
                 (choice,) = event.chunk["choices"]
-                choice = choice | {"delta": choice["delta"] | self._calls(choice["index"], event.calls)}
+                added = dict.fromkeys(_REASONING, event.reasoning) if event.reasoning else {}
+                choice = choice | {
+                    "delta": choice["delta"] | added | self._calls(choice["index"], event.calls)
+                }
                 yield sse(event.chunk | {"id": self.id, "choices": [choice]}, named=False)
             elif isinstance(event, End):
                 base = without(event.chunk, "usage") | {"id": self.id}
@@ -68,16 +73,20 @@ class Chat:
         return sse(common.openai_error(refusal), named=False) + "data: [DONE]\n\n"
 
     def heartbeat(self) -> str:
+        """Load tools time the first chunk with a choice. They ask for the usage, whose chunk has none."""
         chunk = {"id": self.id, "object": "chat.completion.chunk", "created": int(time.time())}
         choice = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
-        return sse(chunk | {"model": self.turn.model, "choices": [choice]}, named=False)
+        choices = [] if self._wants_usage else [choice]
+        return sse(chunk | {"model": self.turn.model, "choices": choices}, named=False)
 
     def _calls(self, choice: int, pieces: Iterable[CallPiece]) -> Json:
         """A delta's field for them."""
         calls = []
         for piece in pieces:
             index, is_first = self._sent[choice].add(piece)
-            calls.append({"index": index} | self._call(piece, is_first, self._inputs[f"{choice} {piece.id}"]))
+            call = self._call(piece, is_first, self._inputs[f"{choice} {piece.id}"])
+            # In a chunk, OpenAI's SDK takes no type but "function".
+            calls.append({"index": index} | (without(call, "type") if "custom" in call else call))
         return {"tool_calls": calls} if calls else {}
 
     def _call(self, piece: CallPiece, is_first: bool, custom: CustomInput) -> Json:

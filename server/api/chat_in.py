@@ -102,6 +102,8 @@ class ChatTool(Markable):
     custom: Custom | None = None
 
     def name(self, place: str) -> str:
+        if self.type not in ("function", "custom"):
+            raise common.hosted_choice(self.type)
         if (own := self.custom if self.type == "custom" else self.function) is None:
             raise RequestError(
                 f"{place}.{'custom' if self.type == 'custom' else 'function'}: Field required", place
@@ -141,13 +143,17 @@ def to_turn(request: ChatRequest, body: Json, headers: Mapping[str, str]) -> Tur
         marks += [mark for part in (*message.content, message) for mark in part.marks(index, ttl)]
     changes = parity.CHAT.check(body)
     tools = [tool for at, one in enumerate(request.tools) if (tool := _tool(one, f"tools[{at}]", changes))]
+    choice = _choice(request.tool_choice, request.parallel_tool_calls is not False)
+    hosted = {one.type for one in request.tools} - {"function", "custom", *(tool.name for tool in tools)}
+    if named := hosted.intersection(choice.names or ()):
+        raise common.hosted_choice(min(named))
     controls = {key: body[key] for key in _CONTROLS if body.get(key) is not None}
     return Turn(
         messages=tuple(
             _message(message, f"messages[{i}]", changes) for i, message in enumerate(request.messages)
         ),
         tools=common.check_tools(tools),
-        choice=_choice(request.tool_choice, request.parallel_tool_calls is not False),
+        choice=choice,
         model=request.model or "",
         **common.identity(body, headers, request.session_id, request.prompt_cache_key),
         breakpoints=request.breakpoints(marks, len(request.messages) - 1),
@@ -156,7 +162,7 @@ def to_turn(request: ChatRequest, body: Json, headers: Mapping[str, str]) -> Tur
         stream=bool(request.stream),
         template_options=request.template_options(request.reasoning_effort) | controls,
         sampling=common.check_sampling(without(body, *_OURS, *parity.CHAT.ignored.split())),
-        changes=tuple(changes),
+        changes=parity.condensed(changes),
     )
 
 
@@ -165,6 +171,7 @@ def _tool(tool: ChatTool, place: str, changes: list[Change]) -> Tool | None:
         changes.append(Change(ChangeKind.HOSTED_TOOL_IGNORED, place))
         return None
     name = tool.name(place)
+    changes += [one for part in (tool, tool.function, tool.custom) if part for one in part.unread(place)]
     if tool.type == "custom" and tool.custom:
         grammar = read(InputFormat, (tool.custom.format or {}).get("grammar") or {}, f"{place}.custom.format")
         return custom_tool(name, tool.custom.description, grammar, place, changes)
@@ -176,8 +183,10 @@ def _message(message: ChatMessage, where: str, changes: list[Change]) -> Message
     role, thoughts, parts = _ROLES.get(message.role.lower(), "user"), [], []
     if role != message.role and message.role != "function":
         changes.append(Change(ChangeKind.CONTENT_REPLACED, f"{where}.role"))
+    changes += message.unread(where)
     for index, part in enumerate(message.content):
         if part.type == "text" and part.text:  # nearly all are
+            changes += part.unread(f"{where}.content[{index}]")
             parts.append({"type": "text", "text": part.text})
             continue
         given, place = part.model_dump(exclude_unset=True), f"{where}.content[{index}]"
@@ -185,6 +194,8 @@ def _message(message: ChatMessage, where: str, changes: list[Change]) -> Message
             thoughts.append(str(given.get(part.type) or part.text or ""))
         elif part.text is None and any(given.get(key) is not None for key in _MEDIA):
             parts.append({"type": next(key for key in _MEDIA if given.get(key) is not None)} | given)
+            if isinstance(image := given.get("image_url"), dict):
+                changes += parity.unread(without(image, "url"), f"{place}.image_url")
         elif part.type == "text" and part.text is None and not part.model_extra:
             raise RequestError(f"{place}.text: Field required", where)
         elif (text := part.as_text) is not None:
@@ -192,7 +203,7 @@ def _message(message: ChatMessage, where: str, changes: list[Change]) -> Message
         else:
             parts.append({"type": "text", "text": unusable.as_text(given)})
             changes.append(Change(ChangeKind.CONTENT_REPLACED, place))
-    if not parts and (message.refusal or message.audio):
+    if message.refusal or message.audio:
         parts.append(
             {
                 "type": "text",
@@ -202,6 +213,8 @@ def _message(message: ChatMessage, where: str, changes: list[Change]) -> Message
         changes.append(Change(ChangeKind.CONTENT_REPLACED, where))
     texts, media = common.texts_and_media(parts)
     legacy = [ToolCall(function=message.function_call)] if message.function_call else []
+    if legacy and message.tool_calls:
+        changes.append(Change(ChangeKind.FIELD_IGNORED, f"{where}.function_call"))
     return Message(
         role=role,
         parts=common.instructions(texts) if role in ("system", "developer") else texts,
@@ -218,6 +231,8 @@ def _message(message: ChatMessage, where: str, changes: list[Change]) -> Message
 
 
 def _call(call: ToolCall, place: str, changes: list[Change]) -> Call:
+    if own := call.function or call.custom:
+        changes += [*call.unread(place), *own.unread(place)]
     if call.function:
         return Call(
             call.id or "", call.function.name, common.arguments(call.function.arguments, changes, place)

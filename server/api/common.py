@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, Protocol, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import from_json, to_json
 
-from warmline.server.api.parity import PASSED_ON
+from warmline.server.api import parity
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Options, describe
 from warmline.server.planner.notes import tools_note
 from warmline.server.reply import End, Event
 from warmline.server.turn import Breakpoint, Json, Message, RequestError, Tool, TooLong, Turn, digest
+from warmline.server.users import EndUser
 
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
@@ -30,6 +31,8 @@ SECONDS = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200, "24h": 86400, "in_m
 _BILLING_LINE = re.compile(r"(?m)^x-anthropic-billing-header:(?: ?\w+=[^\s;]*(?:;|(?=\r?$)))*[^\S\n]*\n?")
 _SURROGATE = re.compile(rb"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})")
 _ROUTE = re.compile(r"[0-9a-fA-F]{8}")
+_STANDARD = ("user", "safety_identifier", "prompt_cache_key")
+_SHORT = (*_STANDARD, "model", "request_id", "session_id", "cache_salt", "previous_response_id")
 _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>\[\]]{1,256}')
 
 M = TypeVar("M", bound=BaseModel)
@@ -60,6 +63,11 @@ class Shape(BaseModel):
     """Part of a request. Clients send many fields that mean nothing here, so unknown ones are let be."""
 
     model_config = ConfigDict(extra="allow")
+
+    def unread(self, place: str) -> list[Change]:
+        """For a part of a message, since the model sees none of those."""
+        extra = self.__pydantic_extra__
+        return parity.unread(extra, place) if extra else []
 
 
 def _as_parts(value: Any) -> Any:
@@ -177,16 +185,29 @@ def new_id(prefix: str, headers: Mapping[str, str]) -> str:
 def identity(
     body: Json, headers: Mapping[str, str], session: str | None = None, cache_key: str | None = None
 ) -> Json:
-    """The fields of a `Turn` that say whose it is."""
-    name, metadata = conversation_id(headers, session), body.get("metadata")
-    users = [body.get("user"), body.get("safety_identifier")]
-    users.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
+    """The fields of a `Turn` that say whose it is. They outlive the request, so each has a limit."""
+    name, users = conversation_id(headers, session), named_users(body)
+    kept = {key: body.get(key) for key in _SHORT} | {"x-request-id": headers.get("x-request-id")}
+    for key, value in (kept | {"metadata.user_id": users[-1]}).items():
+        if len(str(value)) > MAX_ID:
+            raise RequestError(f"{key}: it is over {MAX_ID} characters", key)
     given = sorted({json.dumps(user) for user in users if user not in (None, "")})
+    standard = {"user": users[-1]} | {key: body[key] for key in _STANDARD if body.get(key)}
     return {
         "name": name or cache_key or "",
         "cache_key": "" if name else cache_key or "",
         "user": digest(*given).hex() if given else "",
+        "end_user": EndUser.of(users),
+        "standard": {key: str(value) for key, value in standard.items() if value}
+        | ({"store": False} if body.get("store") is False else {}),
     }
+
+
+def named_users(body: Json) -> list[Any]:
+    """What each of the three fields for an end user holds."""
+    metadata = body.get("metadata")
+    user_id = metadata.get("user_id") if isinstance(metadata, dict) else None
+    return [body.get("user"), body.get("safety_identifier"), user_id]
 
 
 def instructions(texts: Iterable[str]) -> tuple[str, ...]:
@@ -245,6 +266,14 @@ def check_tools(tools: Sequence[Tool]) -> tuple[Tool, ...]:
     return tuple(tools)
 
 
+def hosted_choice(name: str) -> RequestError:
+    return RequestError(
+        f"tool_choice names {name[:80]!r}, a hosted tool, which only its vendor's servers can run. "
+        "Define it as a function that your client runs, or choose another tool.",
+        "tool_choice",
+    )
+
+
 def check_sampling(fields: Json) -> Json:
     """vLLM checks the rest, but only after we have read these."""
     fields = fields | read(_Sampling, fields).model_dump(exclude_unset=True)
@@ -255,7 +284,7 @@ def check_sampling(fields: Json) -> Json:
 
 
 def passed_on(body: Json) -> Json:
-    return {key: body[key] for key in PASSED_ON if body.get(key) is not None}
+    return {key: body[key] for key in parity.PASSED_ON if body.get(key) is not None}
 
 
 def report(end: End) -> Json:

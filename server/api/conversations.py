@@ -9,22 +9,36 @@ from fastapi.responses import JSONResponse
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from pydantic import Field
 
-from warmline.server.api.common import MAX_SCHEMA_BYTES, openai_error, read
-from warmline.server.api.tenants import tenant_of
+from warmline.server.api.common import MAX_SCHEMA_BYTES, named_users, openai_error, read
+from warmline.server.api.tenants import tenant_of, user_in_query
 from warmline.server.api.transport import OwnRoute, read_json, service_of, taking
 from warmline.server.backends.backend import Caller
 from warmline.server.config import Section
 from warmline.server.context.definitions import MAX_FORKS
 from warmline.server.reply import overall
+from warmline.server.serving.fork_points import ForkPoint
 from warmline.server.serving.forks import DEFAULT_TOKENS, Result, Tasks
 from warmline.server.turn import Json, RequestError
+from warmline.server.users import EndUser
 
 router = APIRouter(prefix="/v1/warmline/conversations", route_class=OwnRoute)
 
 Words = Annotated[str, Field(pattern=r"\S")]
 
 
-class ForkRequest(Section):
+class ForUser(Section):
+    """The fields that say whose conversation is meant, as in a request for a reply."""
+
+    user: str | None = None
+    safety_identifier: str | None = None
+    metadata: Json | None = None
+
+    def end_user(self, request: Request) -> EndUser | None:
+        given = [one for one in named_users(vars(self)) if one is not None]
+        return EndUser.of(given) if given else user_in_query(request)
+
+
+class ForkRequest(ForUser):
     """The body of a request to fork a conversation."""
 
     tasks: list[Words] = Field(min_length=1, max_length=MAX_FORKS)
@@ -33,7 +47,7 @@ class ForkRequest(Section):
     max_tokens: int | None = Field(default=None, ge=1, strict=True)
 
 
-class SteerRequest(Section):
+class SteerRequest(ForUser):
     """The body of a request to steer a reply."""
 
     message: Words
@@ -45,20 +59,20 @@ async def fork(conversation: str, request: Request) -> Response:
     _check(asked.result_schema or {})
     is_shared, most = asked.context == "shared", asked.max_tokens or DEFAULT_TOKENS
     tasks = Tasks(asked.tasks, is_shared, asked.result_schema, most)
-    return await request.app.state.while_connected(request, lambda: _fork(conversation, request, tasks))
+    conversations = service_of(request).conversations
+    point = conversations.fork_point(tenant_of(request), conversation, asked.end_user(request))
+    return await request.app.state.while_connected(request, lambda: _fork(point, request, tasks))
 
 
-async def _fork(conversation: str, request: Request, tasks: Tasks) -> Response:
-    service = service_of(request)
-    point = service.conversations.fork_point(tenant_of(request), conversation)
-    results = await service.forks.run(point, tasks, Caller(f"fork_{token_hex(12)}", request))
+async def _fork(point: ForkPoint, request: Request, tasks: Tasks) -> Response:
+    results = await service_of(request).forks.run(point, tasks, Caller(f"fork_{token_hex(12)}", request))
     return JSONResponse({"results": list(map(_result, results))})
 
 
 @router.post("/{conversation:path}/steer", openapi_extra=taking(SteerRequest))
 async def steer(conversation: str, request: Request) -> Response:
     asked = read(SteerRequest, await read_json(request))
-    inbox = service_of(request).conversations.inbox(tenant_of(request), conversation)
+    inbox = service_of(request).conversations.inbox(tenant_of(request), conversation, asked.end_user(request))
     inbox.post(asked.message)
     return JSONResponse({"reply": inbox.reply_id, "accepted": True})
 
@@ -66,7 +80,11 @@ async def steer(conversation: str, request: Request) -> Response:
 @router.delete("/{conversation:path}")
 async def forget(conversation: str, request: Request) -> Response:
     conversation = conversation or request.query_params.get("id", "")
-    if not (conversation and await service_of(request).forget(tenant_of(request), conversation)):
+    tenant, user, store = tenant_of(request), user_in_query(request), request.app.state.responses
+    conversations = service_of(request).conversations
+    conversations.check_idle(tenant, found := conversations.find(tenant, conversation, user))
+    was_stored = conversation and await store.run(tenant, store.forget, tenant, conversation, user)
+    if not ((found and await conversations.forget(tenant, found)) or was_stored):
         raise RequestError(f"no conversation {conversation[:80]!r} is known", status=404)
     return JSONResponse({"id": conversation, "deleted": True})
 

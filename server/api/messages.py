@@ -9,7 +9,7 @@ from warmline.server.api import common, handover, messages_edits
 from warmline.server.api.calls import SentCalls
 from warmline.server.api.common import read, sse
 from warmline.server.api.messages_in import CountRequest, MessagesRequest, to_turn
-from warmline.server.api.responses_store import ResponseStore
+from warmline.server.api.responses_store import NO_RESPONSES, ResponseStore
 from warmline.server.api.threads import Thread, ThreadNotFound
 from warmline.server.reply import CallPiece, Compacted, Delta, Diagnosis, End, Event, Start, Usage
 from warmline.server.turn import Json, RequestError
@@ -31,14 +31,14 @@ class Messages:
     shape: type[CountRequest] = MessagesRequest
 
     def __init__(
-        self, body: Json, headers: Mapping[str, str], store: ResponseStore | None = None, tenant: str = ""
+        self, body: Json, headers: Mapping[str, str], store: ResponseStore = NO_RESPONSES, tenant: str = ""
     ) -> None:
-        self._thread = Thread(body, store or ResponseStore(0), tenant) if body.get("thread") else None
+        self._thread = Thread(body, store, tenant) if body.get("thread") else None
         body = self._thread.body if self._thread else body
         request, self._body = read(self.shape, body), body
         self.id = common.new_id("msg", headers)
         self.options = request.warmline
-        self.turn = to_turn(request, body, headers)
+        self.turn = replace(to_turn(request, body, headers), tenant=tenant)
         if self._thread:
             self.turn = replace(self.turn, cited=(*self.turn.cited, *self._thread.cited))
         self._sent = SentCalls()
@@ -63,16 +63,16 @@ class Messages:
         async for event in events:
             list(self._write(event))
         if self._thread:
-            await self._thread.keep(self._message)
+            await self._thread.keep(self.turn, self._message)
         return self._message
 
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         async for event in events:
-            text = "".join(map(sse, self._write(event)))
+            written = list(self._write(event))
             if self._thread and isinstance(event, End):
-                await self._thread.keep(self._message)
-            if text:
-                yield text
+                await self._thread.keep(self.turn, self._message)
+            if written:
+                yield "".join(map(sse, written))
 
     def stream_error(self, refusal: RequestError) -> str:
         return sse(self.error(refusal))
@@ -155,6 +155,8 @@ class Messages:
         ending = end.endings[0]
         sequence = ending.stop if isinstance(ending.stop, str) and ending.reason == "stop" else None
         reason = _STOP_REASONS.get(ending.reason, "stop_sequence" if sequence else "end_turn")
+        if reason == "max_tokens" and end.fills_window:
+            reason = "model_context_window_exceeded"
         stop = {"stop_reason": reason, "stop_sequence": sequence}
         report = common.report(end)
         totals: Json = {"usage": _usage(end.usage)}

@@ -41,6 +41,11 @@ class AnthropicTool(Markable):
         given = given | given["function"] if isinstance(given.get("function"), dict) else given
         return {"input_schema": given.get("parameters") or {}} | given
 
+    @property
+    def is_hosted(self) -> bool:
+        """Anthropic runs these, or its models know them."""
+        return self.type not in (None, "custom", "function")
+
     def tool(self, deferred: bool = False) -> Tool:
         schema = self.input_schema or {}
         schema = schema | {"type": schema.get("type", "object")}
@@ -78,8 +83,11 @@ class Block(Markable):
     tool_use_id: str = ""
     tool_name: str = ""
     is_error: bool | None = None
+    status: str | None = None
     content: "Annotated[list[Block] | Json, TextOrParts]" = Field(default_factory=list)
     source: Source | str | None = None
+    title: str | None = None
+    context: str | None = None
     tool: ToolChange | None = None
     encrypted_content: str | None = None
 
@@ -175,6 +183,10 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
     asked, output = request.tool_choice or AnthropicToolChoice(), request.output_config or OutputConfig()
     names = tuple(name for name in history.tools if name not in history.removed) if history.removed else None
     if is_named := asked.type == "tool":
+        if asked.name not in history.tools and any(
+            tool.name == asked.name and tool.is_hosted for tool in request.tools
+        ):
+            raise common.hosted_choice(asked.name)
         if asked.name in history.removed:
             raise RequestError(f"tool_choice names the tool {asked.name!r}, which was removed", "tool_choice")
         names = (asked.name,)
@@ -204,7 +216,7 @@ def to_turn(request: CountRequest, body: Json, headers: Mapping[str, str]) -> Tu
         compare_with=request.diagnostics.previous_message_id if request.diagnostics else None,
         template_options=options,
         sampling=common.check_sampling(sampling),
-        changes=tuple(history.changes),
+        changes=parity.condensed(history.changes),
         edits=to_edits(request.context_management, request.compaction),
     )
 
@@ -232,12 +244,13 @@ class _History:
         self._summary_ends = 0  # messages through the latest summary
         own = []
         for index, tool in enumerate(declared):
-            if tool.type not in (None, "custom", "function"):  # Anthropic runs these, or its models know them
+            if tool.is_hosted:
                 self.changes.append(Change(ChangeKind.HOSTED_TOOL_IGNORED, f"tools[{index}]"))
             elif tool.input_schema is None:
                 raise RequestError(f"tools[{index}].input_schema: Field required", "tools")
             else:
                 own.append(tool)
+                self.changes += tool.unread(f"tools[{index}]") if tool.type != "function" else []
         self._declared = {tool.name: tool for tool in common.check_tools([tool.tool() for tool in own])}
         self.tools = {
             tool.name: self._declared[tool.name] for tool in own if not (tool.defer_loading and may_load)
@@ -251,8 +264,11 @@ class _History:
     def add(self, message: AnthropicMessage, where: str) -> None:
         loaded: list[Tool] = []
         own: list[Block] = []
+        self.changes += message.unread(where)
         for index, block in enumerate(message.content):
             place = f"{where}.content[{index}]"
+            if block.type in ("tool_result", "tool_addition", "tool_removal", "compaction"):
+                self.changes += block.unread(place)
             if block.type == "tool_result":
                 loaded += self._add_result(block, place)
             elif block.type in ("tool_addition", "tool_removal"):
@@ -266,6 +282,11 @@ class _History:
                     self.messages = handover.resume(self.messages, block.encrypted_content, text, place)
                     self.marks = handover.in_head(self.marks, self.messages)
                     own, self._summary_ends = [], len(self.messages)
+                else:
+                    self.changes += parity.unread({"encrypted_content": block.encrypted_content}, place)
+            elif block.type in ("tool_use", "thinking") and message.role != "assistant":
+                self.changes.append(Change(ChangeKind.CONTENT_REPLACED, place))
+                own.append(Block(type="text", text=unusable.as_text(block.model_dump(exclude_unset=True))))
             else:
                 own.append(block)
 
@@ -284,7 +305,9 @@ class _History:
         parts, media = self._content(block.blocks, place)
         names = [inner.tool_name or inner.name for inner in block.blocks if inner.type == "tool_reference"]
         parts += tuple(f"Loaded the tool {name}." for name in names)
-        result = Message("tool", parts, call_id=block.tool_use_id, failed=bool(block.is_error), media=media)
+        failed = bool(block.is_error) or block.status == "failed"
+        self.changes += [] if failed else parity.unread({"status": block.status}, place)
+        result = Message("tool", parts, call_id=block.tool_use_id, failed=failed, media=media)
         self.messages.append(replace(result, where=place))
         self._mark([block, *block.blocks])
         return [tool for name in names for tool in self._load(name, place)]
@@ -302,6 +325,7 @@ class _History:
         if block.type == "tool_addition" and change.definition:
             tool = self.tools[change.definition.name] = change.definition.tool(deferred=True)
             self.removed.discard(tool.name)
+            self.changes += change.definition.unread(place)
             return [tool]
         if block.type == "tool_addition":
             return self._load(change.name or "", place)
@@ -326,6 +350,10 @@ class _History:
 
     def _parts(self, block: Block, place: str) -> list[Json]:
         source = block.source if isinstance(block.source, Source) else Source(type="")
+        labels = {"Title": block.title, "Context": block.context}
+        labels["Source"] = block.source if isinstance(block.source, str) else None
+        heading = [{"type": "text", "text": f"{label}: {text}"} for label, text in labels.items() if text]
+        self.changes += block.unread(place)
         match block.type, source.type:
             case "text", _:
                 if block.text is None:
@@ -335,14 +363,14 @@ class _History:
                 url = source.url or f"data:{source.media_type};base64,{source.data}"
                 return [{"type": "image_url", "image_url": {"url": url}}]
             case "document", "text":
-                return [{"type": "text", "text": source.data}]
+                return [*heading, {"type": "text", "text": source.data}]
             case ("document", "content") | ("search_result", _):
                 inner = source.content or block.blocks
-                return [part for one in inner for part in self._parts(one, place)]
+                return [*heading, *(part for one in inner for part in self._parts(one, place))]
             case "thinking" | "redacted_thinking" | "tool_use" | "tool_reference", _:
                 return []
         is_hosted = block.type.endswith(("_tool_use", "_tool_result"))
         self.changes.append(
             Change(ChangeKind.HOSTED_ITEM_IGNORED if is_hosted else ChangeKind.CONTENT_REPLACED, place)
         )
-        return [{"type": "text", "text": block.text or unusable.left_out(block.type)}]
+        return [*heading, {"type": "text", "text": block.text or unusable.left_out(block.type)}]

@@ -1,4 +1,4 @@
-"""What every request passes first: its key, its route, its size and its place in the queue."""
+"""What every request passes first: its key or host, its route, its size and its place in the queue."""
 
 import re
 from collections import Counter
@@ -9,19 +9,19 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warmline.server import metrics
 from warmline.server.api.common import openai_error
 from warmline.server.api.messages import Messages
 from warmline.server.api.models import is_anthropic
 from warmline.server.api.outcomes import followed
 from warmline.server.api.tenants import tenant_of
-from warmline.server.api.transport import refused
+from warmline.server.api.transport import MAX_BODY_BYTES, refused
 from warmline.server.tenants import OPERATOR
 from warmline.server.turn import RequestError
 
-MAX_BODY_BYTES = 64 << 20
-
 # These hold no tenant's text and change nothing.
-_OPEN = re.compile(r"/(health|ping|metrics|load|version|openapi\.json|docs|inspector(/[\w.]*)?)")
+_PROBES = re.compile(r"/(health|ping|metrics/?|load|version)")
+_OPEN = re.compile(rf"{_PROBES.pattern}|/(openapi\.json|docs|inspector(/[\w.]*)?)")
 # These keep tenants apart. vLLM's others share one cache or control the engine, so keys close them.
 _SEPARATED = re.compile(
     r"/(v1/(models(/.+)?|(chat/)?completions|messages(/count_tokens)?|responses(/[^/]+(/input_items)?)?"
@@ -41,8 +41,10 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope.get("method") == "OPTIONS":
             return await self._app(scope, receive, send)
+        scope = _tidied(scope)
         request, path = HTTPConnection(scope), scope["path"].removeprefix(scope.get("root_path", ""))
         tenant = tenant_of(request)
+        metrics.BY_TENANT.set(tenant == OPERATOR or not request.app.state.tenants.has_keys)
         queues = scope.get("method") == "POST" and not path.endswith(("/steer", "/ping"))
         with followed(request, path) as timeline:
             if refusal := self._refusal(request, path, tenant, queues):
@@ -60,6 +62,12 @@ class AuthMiddleware:
 
     def _refusal(self, request: HTTPConnection, path: str, tenant: str, queues: bool) -> RequestError | None:
         state = request.app.state
+        host = request.headers.get("host", "")
+        if not (state.tenants.has_keys or _PROBES.fullmatch(path) or state.hosts.allow(host)):
+            problem = f"a server with no keys doesn't answer to the name {host[:80]!r}"
+            return RequestError(
+                f"{problem}. Start it with --allowed-hosts NAME, or with --api-key.", status=403
+            )
         if state.tenants.has_keys and not _OPEN.fullmatch(path):
             if not tenant:
                 return RequestError("the API key is missing or wrong", status=401)
@@ -74,6 +82,18 @@ class AuthMiddleware:
                 f"{limit} requests of yours are running or waiting, which is the limit", status=429
             )
         return None
+
+
+def _tidied(scope: Scope) -> Scope:
+    """Takes what HTTP allows, and the stray slashes that come of joining a base URL to a path.
+
+    The server's own scope stays as it was, so it still sends no body for a HEAD.
+    """
+    path = re.sub(r"(?i)^https?://[^/]*", "", scope["path"])  # as a client writes it to a proxy
+    path = re.sub(r"^/+(v1/)/*", r"/\1", path)
+    if path.startswith("/v1/") and not path.startswith("/v1/warmline/"):
+        path = path.rstrip("/")
+    return {**scope, "path": path, **({"method": "GET"} if scope.get("method") == "HEAD" else {})}
 
 
 def _speaks_anthropic(request: HTTPConnection, path: str) -> bool:

@@ -1,5 +1,6 @@
 """Each field that stock vLLM or a vendor's SDK has on a route is honoured, refused by name, or listed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from warmline.server.changes import Change, ChangeKind
@@ -15,6 +16,10 @@ PASSED_ON = (
     *("stop_token_ids", "include_stop_str_in_output", "include_reasoning", "thinking_token_budget"),
     *("skip_special_tokens", "spaces_between_special_tokens", "media_io_kwargs", "mm_processor_kwargs"),
 )
+# In a message, these say nothing that the model could use, and clients send them back as they got them.
+_BOOKKEEPING = {"id", "index", "type", "logprobs", "parsed", "parsed_arguments", "execution"}
+_BOOKKEEPING |= {"eager_input_streaming"}  # as all arguments are
+_USUAL = ("auto", "completed", {"type": "direct"}, ["direct"])
 _ALL = """model stream tools tool_choice metadata chat_template_kwargs cache_control
     prompt_cache_breakpoint warmline"""
 _OPENAI = """parallel_tool_calls prompt_cache_key prompt_cache_options prompt_cache_retention
@@ -40,6 +45,24 @@ class Fields:
     @property
     def known(self) -> set[str]:
         return {*PASSED_ON, *f"{_ALL} {self.honoured} {self.ignored} {self.refused}".split()}
+
+
+def unread(fields: Json, place: str) -> list[Change]:
+    asked = (
+        key for key, value in fields.items() if value and key not in _BOOKKEEPING and value not in _USUAL
+    )
+    return [Change(ChangeKind.FIELD_IGNORED, f"{place}.{key[:64]}") for key in asked]
+
+
+def condensed(changes: Iterable[Change]) -> tuple[Change, ...]:
+    """A field that many messages have is listed once, at its latest place."""
+    others, ignored = list[Change](), dict[str, Change]()
+    for change in changes:
+        if change.kind != ChangeKind.FIELD_IGNORED:
+            others.append(change)
+        elif (key := change.where.rpartition("]")[2]) in ignored or len(ignored) < 2 * _MAX_LISTED:
+            ignored[key] = change
+    return (*ignored.values(), *others)
 
 
 CHAT = Fields(

@@ -11,9 +11,8 @@ from warmline.server.api import common, handover
 from warmline.server.api.calls import CustomInput, SentCalls
 from warmline.server.api.common import read, sse
 from warmline.server.api.responses_in import ResponsesRequest, item_id, seal, to_turn
-from warmline.server.api.responses_store import ResponseStore
+from warmline.server.api.responses_store import NO_RESPONSES, ResponseStore
 from warmline.server.api.responses_tools import Toolbox
-from warmline.server.memory import unchain
 from warmline.server.reply import CallPiece, Compacted, Delta, Diagnosis, End, Event, Start, Usage
 from warmline.server.shapes import without
 from warmline.server.turn import Call, Edits, Json, RequestError, Summarising
@@ -39,19 +38,19 @@ class Responses:
     path = "/v1/responses"
 
     def __init__(
-        self, body: Json, headers: Mapping[str, str], store: ResponseStore, tenant: str = ""
+        self, body: Json, headers: Mapping[str, str], store: ResponseStore = NO_RESPONSES, tenant: str = ""
     ) -> None:
         request = self._request = read(ResponsesRequest, body)
         request.input = [store.resolve(tenant, item) for item in request.input]
         previous = request.previous_response_id
         self._previous = store.get(tenant, previous, "previous_response_id") if previous else None
-        self._store, self._tenant, self._body = store, tenant, body
+        self._store, self._body = store, body
         self._toolbox = Toolbox(request.tools)
         self.id = common.new_id("resp", headers)
         self.options = request.warmline
-        earlier = unchain(self._previous.items) if self._previous else []
+        earlier = self._previous.items if self._previous else []
         self._items = [*earlier, *request.input]
-        self.turn = to_turn(request, earlier, body, headers, self._toolbox)
+        self.turn = replace(to_turn(request, earlier, body, headers, self._toolbox), tenant=tenant)
 
         self._numbers = count()
         self._output: list[Json] = []
@@ -77,16 +76,16 @@ class Responses:
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         yield "".join(sse(self._event(step, response=self._response)) for step in ("created", "in_progress"))
         async for event in events:
-            text = "".join(map(sse, self._write(event)))
-            if isinstance(event, End):
+            written = list(self._write(event))
+            if isinstance(event, End):  # a client may go on as soon as it has the end
                 await self._keep()
-            if text:
-                yield text
+            if written:
+                yield "".join(map(sse, written))
 
     async def _keep(self) -> None:
         if self._request.store is not False:
-            kept = self._tenant, self._response, self._request.input, self._previous
-            await self._store.run(self._tenant, self._store.add, *kept)
+            kept = self.turn, self._response, self._request.input, self._previous
+            self._response["store"] = await self._store.keep(*kept)
 
     def stream_error(self, refusal: RequestError) -> str:
         code = "invalid_prompt" if refusal.status < 500 else "server_error"
@@ -95,6 +94,8 @@ class Responses:
 
     def heartbeat(self) -> str:
         """Once there is output, an SDK would take a whole response for the new state of things."""
+        if self._response["status"] != "in_progress":  # its last events have their numbers already
+            return ""
         kind = self._output[-1]["type"] if self._open is not None else ""
         if kind in STREAMED:
             return sse(self._item_event(f"{STREAMED[kind][1]}.delta", delta=""))

@@ -137,6 +137,9 @@ def to_turn(
             is_joinable = True
             continue
         item = read(Item, raw, where)
+        changes += item.unread(where)
+        if 0 <= index < len(request.input) - 1 and item.status != "failed":  # the last may be a prefill
+            changes += parity.unread({"status": item.status}, where)
         if item.type == "compaction":
             messages = handover.resume(messages, item.encrypted_content, None, where)
             marks = handover.in_head(marks, messages)
@@ -177,7 +180,7 @@ def to_turn(
         compare_with=request.cache.comparison_response_id,
         template_options=request.template_options(effort),
         sampling=common.check_sampling(sampling),
-        changes=(*toolbox.changes, *changes),
+        changes=parity.condensed([*toolbox.changes, *changes]),
         edits=Edits(summarising=summarising),
     )
 
@@ -222,6 +225,10 @@ def _message(item: Item, where: str, toolbox: Toolbox, changes: list[Change]) ->
             return Message(role, parts, media=media, where=where)
         case "reasoning":
             text = _text(item.content) or _unseal(item.encrypted_content) or _text(item.summary)
+            if item.encrypted_content and not (item.content or item.encrypted_content.startswith(_SEAL)):
+                changes.append(Change(ChangeKind.FIELD_IGNORED, f"{where}.encrypted_content"))
+            if _text(item.summary) not in ("", text):
+                changes.append(Change(ChangeKind.FIELD_IGNORED, f"{where}.summary"))
             return Message("assistant", reasoning=text, where=where) if text else None
         case "function_call":
             return call(
@@ -236,7 +243,9 @@ def _message(item: Item, where: str, toolbox: Toolbox, changes: list[Change]) ->
             if not item.call_id:  # it answers no call, and templates refuse such a result
                 changes.append(Change(ChangeKind.CONTENT_REPLACED, where))
                 return Message("user", parts, media=media, where=where)
-            return Message("tool", parts, call_id=item.call_id, media=media, where=where)
+            failed = item.status == "failed"
+            changes += parity.unread({"name": item.name, "namespace": item.namespace}, where)
+            return Message("tool", parts, call_id=item.call_id, failed=failed, media=media, where=where)
         case "tool_search_output":
             tools = toolbox.load(item.tools, where)
             text = tools_note(tools) if tools else "No further tools were found."
@@ -262,6 +271,8 @@ def _content(
                 raise RequestError(f"{where}[{index}].text: Field required", where)
             parts.append({"type": "text", "text": unusable.as_text(part.model_dump(exclude_unset=True))})
             changes.append(Change(ChangeKind.CONTENT_REPLACED, f"{where}[{index}]"))
+            continue
         elif text := part.text or part.refusal:
             parts.append({"type": "text", "text": text})
+        changes += part.unread(f"{where}[{index}]")
     return common.texts_and_media(parts)

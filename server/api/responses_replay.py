@@ -6,13 +6,11 @@ from itertools import count
 from warmline.server.api.common import sse
 from warmline.server.api.responses import STREAMED
 from warmline.server.api.responses_store import Stored
-from warmline.server.memory import unchain
 from warmline.server.turn import Json, RequestError, digest
 
 
 def input_items(stored: Stored, after: str, limit: int, order: str) -> Json:
-    given = unchain(stored.items)
-    given = given[: len(given) - len(stored.response["output"])]
+    given = stored.items[: len(stored.items) - len(stored.response["output"])]
     items = [_listed(item, digest(stored.response["id"], str(at)).hex()) for at, item in enumerate(given)]
     items = items if order == "asc" else items[::-1]
     ids = [item["id"] for item in items]

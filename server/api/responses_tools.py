@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from warmline.server.api.common import Markable, Shape, check_tools, read
+from warmline.server.api import parity
+from warmline.server.api.common import Markable, Shape, check_tools, hosted_choice, read
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.turn import Call, Json, Mode, RequestError, Tool, ToolChoice
 
@@ -72,6 +73,7 @@ class Toolbox:
     def __init__(self, declared: list[ResponsesTool]) -> None:
         self.changes: list[Change] = []
         self._origins: dict[str, _Origin] = {}
+        self._hosted: set[str] = set()
         # Only a search that the client runs can load a deferred tool later.
         searchable = any(tool.type == "tool_search" and tool.execution == "client" for tool in declared)
         head = check_tools(list(self._flatten(declared, "tools", None, skip_deferred=searchable)))
@@ -94,6 +96,7 @@ class Toolbox:
             if spec.defer_loading and skip_deferred:
                 continue
             if spec.type == "namespace":
+                self.changes += parity.unread({"description": spec.description}, place)
                 yield from self._flatten(spec.tools, f"{place}.tools", spec.name, skip_deferred)
                 continue
             if spec.type == "function":
@@ -104,7 +107,9 @@ class Toolbox:
                 tool = Tool("tool_search", spec.description, spec.parameters)
             else:
                 self.changes.append(Change(ChangeKind.HOSTED_TOOL_IGNORED, place))
+                self._hosted.add(spec.type)
                 continue
+            self.changes += spec.unread(place)
             self._origins[tool.name] = _Origin(spec.type, spec.name, namespace)
             yield tool
 
@@ -121,10 +126,7 @@ class Toolbox:
             case dict():
                 spec = read(ResponsesTool, value, "tool_choice")
                 if not (names := self._named_by(spec)):
-                    raise RequestError(
-                        f"tool_choice requires a {spec.type!r} tool, which this server can't run",
-                        "tool_choice",
-                    )
+                    raise hosted_choice(spec.type)
                 return ToolChoice("required", tuple(names), named=len(names) == 1)
         raise RequestError(
             'tool_choice must be "auto", "required", "none", a tool or allowed_tools', "tool_choice"
@@ -134,6 +136,8 @@ class Toolbox:
         if spec.type == "namespace":
             return [name for name in self.tools if self._origins[name].namespace == spec.name] or [spec.name]
         if spec.type in ("function", "custom"):
+            if spec.name in self._hosted and spec.name not in self.tools:
+                raise hosted_choice(spec.name)
             return [flat_name(spec.name, spec.namespace)]
         return [name for name in self.tools if self._origins[name].type == spec.type]
 

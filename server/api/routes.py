@@ -89,7 +89,9 @@ async def input_tokens(request: Request) -> Response:
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, request: Request) -> Response:
-    await _stored(request, request.app.state.responses.delete, response_id)
+    conversation, has_later = await _stored(request, request.app.state.responses.delete, response_id)
+    conversations = service_of(request).conversations
+    await conversations.forget_reply(tenant_of(request), conversation, response_id, has_later)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -140,13 +142,16 @@ def _turn(exchange: Exchange, request: Request) -> Turn:
 
 
 async def _served(exchange: Exchange, turn: Turn, request: Request) -> AsyncGenerator[Event, None]:
-    shorter = shortened(turn) if isinstance(exchange, Responses) and exchange.truncates else iter(())
-    caller = Caller(exchange.id, request, timeline_of(request))
+    service, caller = service_of(request), Caller(exchange.id, request, timeline_of(request))
+    shorter = None
     while True:
         try:
-            return await service_of(request).serve(turn, exchange.options, caller)
-        except TooLong:
-            if (following := next(shorter, None)) is None:
+            return await service.serve(turn, exchange.options, caller)
+        except TooLong as refusal:
+            if not (isinstance(exchange, Responses) and exchange.truncates and service.sizes):
+                raise
+            shorter = shorter or shortened(turn, refusal, service.sizes)
+            if (following := await service.blocking(next, shorter, None, tenant=turn.tenant)) is None:
                 raise
             turn = following
 

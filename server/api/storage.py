@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from warmline.server.api.common import read
-from warmline.server.api.tenants import tenant_of
+from warmline.server.api.tenants import tenant_of, user_in_query
 from warmline.server.api.transport import AS_TEXT, OwnRoute, read_bytes, service_of
 from warmline.server.context.definitions import Search
 from warmline.server.context.workspace.files import Workspace
@@ -57,6 +57,21 @@ async def search(name: str, request: Request) -> Response:
     return JSONResponse({"hits": list(map(asdict, hits))})
 
 
+@router.get("/workspaces/{name}/earlier")
+async def list_earlier(name: str, request: Request) -> Response:
+    texts = await _stored(request, _existing(request, name).earlier)
+    return JSONResponse({"earlier": [vars(text) for text in texts]})
+
+
+@router.get("/workspaces/{name}/earlier/{number}")
+async def get_earlier(
+    name: str, number: Annotated[int, Path(ge=0, lt=1 << 63)], request: Request
+) -> Response:
+    if (body := await _stored(request, _existing(request, name).earlier_text, number)) is None:
+        raise RequestError(f"the workspace {name!r} has no earlier text {number}", status=404)
+    return PlainTextResponse(body, headers=AS_TEXT)
+
+
 @router.put(_FILE)
 async def put_file(name: str, path: str, request: Request) -> Response:
     workspace, body = _workspace(request, name), await read_bytes(request, MAX_FILE_BYTES, checked_path(path))
@@ -82,13 +97,14 @@ async def _stored(request: Request, function: Callable[..., T], *args: Any) -> T
 
 
 def _workspace(request: Request, name: str) -> Workspace:
-    return service_of(request).workspaces.get(tenant_of(request), name)
+    return service_of(request).workspaces.get(tenant_of(request), name, user_in_query(request))
 
 
 def _existing(request: Request, name: str) -> Workspace:
-    if not (workspace := _workspace(request, name)).exists:
+    """An end user with no files yet has an empty one."""
+    if not service_of(request).workspaces.get(tenant_of(request), name).exists:
         raise RequestError(f"there is no workspace {name!r}", status=404)
-    return workspace
+    return _workspace(request, name)
 
 
 def _no_file(name: str, path: str) -> RequestError:

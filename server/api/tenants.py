@@ -2,9 +2,7 @@
 
 from starlette.requests import HTTPConnection
 
-from warmline.server.tenants import tenant_for
-
-__all__ = ["tenant_for", "tenant_of"]
+from warmline.server.users import EndUser
 
 _OWNER = "warmline.owner"
 
@@ -17,3 +15,9 @@ def tenant_of(request: HTTPConnection) -> str:
         keys = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
         request.scope[_OWNER] = next(filter(None, map(request.app.state.tenants.owner, keys)), "")
     return str(request.scope[_OWNER])
+
+
+def user_in_query(request: HTTPConnection) -> EndUser | None:
+    """`user` is given once for each id by which the end user's requests name them."""
+    given = request.query_params.getlist("user")
+    return EndUser.of(given) if given else None

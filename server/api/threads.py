@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 from warmline.server.api.common import Shape, read
 from warmline.server.api.responses_store import ResponseStore
-from warmline.server.memory import unchain
 from warmline.server.shapes import without
-from warmline.server.turn import Json, RequestError
+from warmline.server.turn import Json, RequestError, Turn
 
 _HELD = ("system", "tools")  # a request that continues a thread leaves them out
 
@@ -27,25 +26,26 @@ class Thread:
 
     def __init__(self, body: Json, store: ResponseStore, tenant: str) -> None:
         field = read(ThreadField, body["thread"], "thread")
-        self._store, self._tenant, self._given, self._previous = store, tenant, body.get("messages"), None
+        self._store, self._given, self._previous = store, body.get("messages"), None
         self.body, self.cited = without(body, "thread"), tuple[str, ...]()
         if field.type == "create":
             return
         try:
             self._previous = store.get(tenant, _key(field.previous_message_id))
-        except RequestError:
-            problem = f"the thread of {field.previous_message_id[:80]!r} was not found. It may have expired."
+        except RequestError as missing:
+            why = str(missing).rpartition(" not found. ")[2]
+            problem = f"the thread of {field.previous_message_id[:80]!r} was not found. {why}"
             raise ThreadNotFound(problem, "thread", 404) from None
         self.cited = (field.previous_message_id,)
         self.body |= {key: self._previous.response[key] for key in _HELD if body.get(key) is None}
         if isinstance(self._given, list):
-            self.body["messages"] = [*unchain(self._previous.items), *self._given]
+            self.body["messages"] = [*self._previous.items, *self._given]
 
-    async def keep(self, message: Json) -> None:
+    async def keep(self, turn: Turn, message: Json) -> None:
         held = {key: self.body.get(key) for key in _HELD}
         record = held | {"id": _key(message["id"]), "output": [], "warmline": message.get("warmline", {})}
         items = [*map(_unmarked, self._given or ()), {"role": "assistant", "content": message["content"]}]
-        await self._store.run(self._tenant, self._store.add, self._tenant, record, items, self._previous)
+        await self._store.keep(turn, record, items, self._previous)
 
 
 def _key(message_id: str) -> str:

@@ -1,10 +1,16 @@
 """Bodies in and errors out, for all routes."""
 
+import asyncio
+import gzip
+import io
 import logging
+import re
+import zlib
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+import zstandard
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -14,6 +20,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from warmline.server.api.common import openai_error, parsed
+from warmline.server.api.responses_store import needs_store
 from warmline.server.api.tenants import tenant_of
 from warmline.server.database import StoreError
 from warmline.server.inspector.failures import CLIENT_LEFT
@@ -22,7 +29,16 @@ from warmline.server.threads import TenantThreads
 from warmline.server.turn import Json, RequestError
 
 AS_TEXT = {"X-Content-Type-Options": "nosniff"}
+MAX_BODY_BYTES = 64 << 20
 _LARGE_BYTES = 64 << 10
+_JSON = re.compile(r"(?i)\s*application/([\w.-]+\+)?json\s*(;.*)?")
+# Each takes the data and the most bytes to give, so that a small body can't fill the memory.
+_UNPACKERS: dict[str, Callable[[bytes, int], bytes]] = {
+    "identity": lambda data, most: data,
+    "gzip": lambda data, most: gzip.GzipFile(fileobj=io.BytesIO(data)).read(most),
+    "deflate": lambda data, most: zlib.decompressobj().decompress(data, most),
+    "zstd": lambda data, most: zstandard.open(io.BytesIO(data)).read(most),
+}
 _READING = TenantThreads()
 
 T = TypeVar("T")
@@ -53,7 +69,20 @@ async def read_bytes(request: Request, limit: int, title: str) -> bytes:
         data += chunk
         if len(data) > limit:
             raise RequestError(f"{title} is larger than {limit >> 20} MB", status=413)
-    return bytes(data)
+    return await asyncio.to_thread(_unpacked, request, bytes(data), limit, title)
+
+
+def _unpacked(request: Request, data: bytes, limit: int, title: str) -> bytes:
+    coding = request.headers.get("content-encoding", "").strip().lower() or "identity"
+    if coding not in _UNPACKERS:
+        raise RequestError(f"the Content-Encoding must be one of {', '.join(_UNPACKERS)}", status=415)
+    try:
+        data = _UNPACKERS[coding](data, limit + 1)
+    except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
+        raise RequestError(f"{title} is not valid {coding}: {error}") from None
+    if len(data) > limit:
+        raise RequestError(f"{title} is larger than {limit >> 20} MB", status=413)
+    return data
 
 
 async def read_json(request: Request) -> Json:
@@ -63,11 +92,13 @@ async def read_json(request: Request) -> Json:
 async def read_as(request: Request, read: Callable[[Json], T]) -> T:
     """A large body is read on its tenant's thread, so that the event loop goes on serving the others."""
     # A web page can send other types to a local server without asking.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if not _JSON.fullmatch(request.headers.get("content-type", "")):
         raise RequestError("the Content-Type must be application/json")
-    if len(data := await request.body()) < _LARGE_BYTES and not request.app.state.responses.blocks:
-        return read(_object(data))
-    return await _READING.run(tenant_of(request), lambda: read(_object(data)))
+    if len(data := await request.body()) >= _LARGE_BYTES or "content-encoding" in request.headers:
+        return await _READING.run(
+            tenant_of(request), lambda: read(_object(_unpacked(request, data, MAX_BODY_BYTES, "the body")))
+        )
+    return await asyncio.to_thread(read, body) if needs_store(body := _object(data)) else read(body)
 
 
 def _object(data: bytes) -> Json:

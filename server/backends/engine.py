@@ -90,6 +90,10 @@ class Engine(Protocol):
     async def start(self, job: Job, proxy: Any, http_request: Any) -> AsyncGenerator[Event, None]:
         """Takes the job's own `proxy`. For an unstreamed reply it returns only at the end."""
 
+    async def fetch(self, url: str) -> str:
+        """The image behind a link, as a data URL. It is empty for what is no link."""
+        return ""
+
     async def image(self, url: str, tenant: str) -> Image | None:
         """None if a prompt with it can't be planned."""
         return None

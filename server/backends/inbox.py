@@ -12,7 +12,7 @@ class Inbox:
     """The steering messages that one running reply has not yet taken in."""
 
     def __init__(self, turn: Turn, reply_id: str, names: dict[tuple[str, str], list["Inbox"]]) -> None:
-        self._turn, self.reply_id, self._names, self._keys = turn, reply_id, names, set[tuple[str, str]]()
+        self.turn, self.reply_id, self._names, self._keys = turn, reply_id, names, set[tuple[str, str]]()
         self.waiting: list[str] = []
         self.on_message: Callable[[], None] = lambda: None
         self._messages = self._characters = 0
@@ -20,15 +20,15 @@ class Inbox:
     @property
     def weight(self) -> tuple[bool, int]:
         """Of the replies that run under one name, the heaviest is meant."""
-        return bool(self._turn.tools), len(self._turn.messages)
+        return bool(self.turn.tools), len(self.turn.messages)
 
     def answer_to(self, name: str) -> None:
-        if name and (key := (self._turn.tenant, name)) not in self._keys:
+        if name and (key := (self.turn.tenant, name)) not in self._keys:
             self._keys.add(key)
             self._names.setdefault(key, []).append(self)
 
     def post(self, message: str) -> None:
-        if not offer.is_free(self._turn) or offer.has_form(self._turn):
+        if not offer.is_free(self.turn) or offer.has_form(self.turn):
             raise RequestError(
                 "a reply can't be steered if it has a prescribed format, a prefill or several choices",
                 status=409,

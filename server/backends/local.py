@@ -35,6 +35,7 @@ from warmline.server.planner.plan import Plan
 from warmline.server.planner.planner import Planner
 from warmline.server.planner.rewrites import NONE, Rewrites
 from warmline.server.rendering import roles
+from warmline.server.rendering.dropped import dropped
 from warmline.server.rendering.effort import with_known_effort
 from warmline.server.rendering.encoding import Unplannable
 from warmline.server.reply import Diagnosis, End, Event, Health, Pending, Report, Start
@@ -76,20 +77,22 @@ class LocalBackend:
         turn = with_usable_media(turn, self._engine.media_limits)
         if self._planner is None or self.sizes is None:
             return turn
-        images, broken = {}, set()
+        images, fetched, broken = {}, dict(turn.fetched), {}
         for url in dict.fromkeys(
             url for one in turn.history for url in one.urls if url and url not in turn.images
         ):
             try:
-                if image := await self._engine.image(url, turn.tenant):
+                if url not in fetched and (data := await self._engine.fetch(url)):
+                    fetched[url] = data
+                if image := await self._engine.image(fetched.get(url, url), turn.tenant):
                     images[url] = image
-            except Exception:  # a fetch or a decoder may raise anything
+            except Exception as error:  # a decoder may raise anything
                 if url in turn.messages[-1].urls:  # its sender can still mend it
                     raise
-                broken.add(url)
+                broken[url] = str(error)[:200] or type(error).__name__
         self.sizes.note_images(images)
         turn = with_usable_media(turn, self._engine.media_limits, broken) if broken else turn
-        turn = replace(turn, images={**turn.images, **images}) if images else turn
+        turn = replace(turn, images={**turn.images, **images}, fetched=fetched) if images or fetched else turn
         return with_known_effort(turn, self._planner.traits.efforts)
 
     async def start(self, request: GenerationRequest) -> AsyncGenerator[Event, None]:
@@ -107,6 +110,9 @@ class LocalBackend:
         self, request: GenerationRequest, plan: Plan | None, changes: tuple[Change, ...]
     ) -> AsyncGenerator[Event, None]:
         turn, mask, run = request.turn, request.mask, request.run
+        if self._planner:
+            is_kept = any(change.kind == ChangeKind.REASONING_KEPT for change in changes)
+            changes += tuple(dropped(turn, self._planner.traits, is_kept))
         run.defined = tuple(
             dict.fromkeys([*(plan.view.known if plan else ()), *(one.name for one in turn.tools)])
         )
@@ -137,7 +143,8 @@ class LocalBackend:
                                 turn.tenant, self._record, request, plan, job, proxy, event, health
                             )
                         assert event.report
-                        report = replace(event.report, changes=(*changes, *output.violations(event)))
+                        violations = await self._outputs.violations(turn.tenant, output, event)
+                        report = replace(event.report, changes=(*changes, *violations))
                         metrics.count(report, event.usage, turn.tenant)
                         self._look_ahead(plan, job, event)
                         event = replace(event, report=report)

@@ -1,7 +1,7 @@
 """Images, sound and files that the model can't take give way to a placeholder, so the session goes on."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from warmline.server.changes import Change, ChangeKind
@@ -10,8 +10,9 @@ from warmline.server.turn import Json, Message, Turn
 _KINDS = ("image", "audio", "video")
 
 
-def with_usable_media(turn: Turn, limits: Mapping[str, int], broken: Collection[str] = ()) -> Turn:
-    """`limits` are the model's, by kind; past one, the oldest go. `broken` are URLs that can't be read."""
+def with_usable_media(turn: Turn, limits: Mapping[str, int], broken: Mapping[str, str] | None = None) -> Turn:
+    """`limits` are the model's, by kind; past one, the oldest go. `broken` says why URLs can't be read."""
+    broken = broken or {}
     counts, messages, changes = Counter[str](), list(turn.messages), list[Change]()
 
     def usable(part: Json, url: str) -> Json:
@@ -28,7 +29,8 @@ def with_usable_media(turn: Turn, limits: Mapping[str, int], broken: Collection[
         ]
         if tuple(parts) != message.media:
             messages[at] = _of_parts(message, parts)
-            changes.insert(0, Change(ChangeKind.CONTENT_REPLACED, message.where))
+            causes = [broken[url] for url in message.urls if url in broken][:1]
+            changes.insert(0, Change(ChangeKind.CONTENT_REPLACED, ": ".join([message.where, *causes])))
     return replace(turn, messages=tuple(messages), changes=(*turn.changes, *changes)) if changes else turn
 
 

@@ -11,6 +11,7 @@ from warmline.server.planner.ledger import Written
 from warmline.server.planner.plan import Plan
 from warmline.server.planner.planner import Planner
 from warmline.server.planner.rewrites import NONE, Rewrites
+from warmline.server.rendering.results import paired
 from warmline.server.turn import Message, Turn
 
 
@@ -27,7 +28,7 @@ class OfflinePlanner:
 
     def plan(self, turn: Turn, mask: Mask) -> Plan:
         turn, hashes = self._index.resolved(turn)
-        self._latest = hashes, self.planner.plan(turn, mask, self.measured)
+        self._latest = hashes, self.planner.plan(paired(turn), mask, self.measured)
         return self._latest[1]
 
     def record(

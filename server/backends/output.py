@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,6 +19,8 @@ from warmline.server.masking.validation import violation
 from warmline.server.reply import End
 from warmline.server.threads import TenantThreads, on
 from warmline.server.turn import Json, RequestError, Turn
+
+_VLLMS_OWN = ("structured_outputs", "use_beam_search")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Outputs:
     def __init__(self, engine: Engine, compiler: MaskCompiler | None, tables: TableBuilder | None) -> None:
         self._engine, self._compiler, self._tables = engine, compiler, tables
         self._form, self._compiling = compiler and compiler.format, TenantThreads()
+        self._checking = TenantThreads()
         self._compilers: dict[str, MaskCompiler] = {}
         self._tabulating = ThreadPoolExecutor(1)  # it only asks the builder's process
 
@@ -66,10 +70,12 @@ class Outputs:
         answer = _answer_schema(turn, mask if form else replace(mask, tools=()))
         is_vllms = not sees_tools or turn.prewarm or (mask.mode == "none" and answer is not None)
         is_vllms |= bool(mask.tools) and answer == {}
-        if form and (
-            turn.aside or not is_vllms
-        ):  # our grammar bounds white space too, so that a summary ends
+        if form and (turn.aside or not is_vllms):
             output = await self._compiled(output, turn, mask, thinking, answer, prefill)
+        elif form and answer and not any(map(turn.sampling.get, _VLLMS_OWN)) and not turn.prewarm:
+            # Our grammar bounds white space. vLLM's, which allows none, takes what ours can't hold exactly.
+            with suppress(RequestError):
+                output = await self._compiled(output, turn, mask, thinking, answer, prefill)
         # vLLM's grammar waits for vLLM's parser to see the thought end.
         is_vllms = output.grammar is None and answer is not None and in_thought is not False
         if form and not (is_vllms and form.channels):
@@ -82,6 +88,11 @@ class Outputs:
         if output.grammar and mask.tools and turn.sampling.get("allowed_token_ids"):
             raise RequestError("allowed_token_ids can't be used with tools", "allowed_token_ids")
         return replace(output, stops=_stops(turn, form)) if form and output.grammar and mask.tools else output
+
+    async def violations(self, tenant: str, output: Output, end: End) -> list[Change]:
+        has_calls = any(ending.message.calls for ending in end.endings)
+        is_due = has_calls and output.grammar and output.grammar.unchecked
+        return await self._checking.run(tenant, output.violations, end) if is_due else []
 
     def _thinking(self, cue: str, is_prefill: bool) -> tuple[Thinking | None, bool | None]:
         """Only the very end of a prompt counts, since a user's text may hold the tags too."""

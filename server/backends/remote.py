@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
+import re
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,9 +30,13 @@ logger = logging.getLogger("vllm.warmline")
 _STANDARD = "temperature top_p max_tokens max_completion_tokens stop seed n logit_bias logprobs".split()
 _STANDARD += "presence_penalty frequency_penalty top_logprobs response_format reasoning_effort".split()
 _VLLMS = "top_k min_p repetition_penalty ignore_eos min_tokens priority structured_outputs".split()
+_OPTIONAL = ("cache_salt", "prompt_cache_key", "safety_identifier", "user", "store")  # a backend may refuse
+_READ_HERE = {*_OPTIONAL, "model", "metadata", "session_id", "request_id", "stream_options", "max_tokens"}
+_READ_HERE |= {"chat_template_kwargs", "continue_final_message", "prompt_cache_options"}
 _CLIENTS_FAULTS = (400, 413, 422, 429)  # any other status is the operator's to mend
 _FAILED = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource")  # as reasons to finish
 _REFUSAL_S = 2.0
+_MAX_LISTED = 32
 
 T = TypeVar("T")
 
@@ -61,6 +67,7 @@ class RemoteBackend:
     def __init__(self, name: str, settings: BackendSettings, longest: int) -> None:
         """`longest` stands for the backend's longest prompt, if the settings give none."""
         self._name, self._settings, self.longest = name, settings, settings.context or longest
+        self._refused = defaultdict[str, set[str]](set)  # by tenant, so that none can unsalt another
         key = os.environ[settings.api_key_env] if settings.api_key_env else ""
         self._client = httpx.AsyncClient(
             base_url=settings.url,
@@ -81,13 +88,11 @@ class RemoteBackend:
         run = request.run
         run.has_begun = lambda: run.first_token_at is not None
         session = {"x-session-id": digest(turn.tenant, conversation).hex()}  # for a router's cache affinity
-        report = Report(conversation, None, (*turn.changes, Change(ChangeKind.ROUTED, self._name)))
         reader, names = ChunkReader(None, silent=turn.prewarm), {tool.name for tool in request.mask.tools}
         headers = session | request.caller.timeline.headers()
-        sent = self._client.build_request("POST", "chat/completions", json=body, headers=headers)
         with self._faults():
             silence = _Silence(self._settings.timeout_s)
-            sending = asyncio.ensure_future(silence.within(self._client.send(sent, stream=True)))
+            sending = asyncio.ensure_future(silence.within(self._send(turn.tenant, body, headers)))
             try:
                 # A refusal comes soon, and sets the status. A stream that waits longer needs heartbeats.
                 is_prompt = (await asyncio.wait([sending], timeout=_REFUSAL_S))[0]
@@ -107,11 +112,43 @@ class RemoteBackend:
                             self._check_names([piece.name for piece in event.calls], names)
                         elif isinstance(event, End):
                             self._check(event, names, request.mask, body.get("n") or 1, reader)
-                            event = replace(event, report=report)
+                            changes = (
+                                *turn.changes,
+                                *self._left_out(turn, body),
+                                Change(ChangeKind.ROUTED, self._name),
+                            )
+                            event = replace(event, report=Report(conversation, None, changes))
                         yield event
             finally:
                 if not sending.cancel() and not sending.cancelled() and not sending.exception():
                     await sending.result().aclose()
+
+    async def _send(self, tenant: str, body: Json, headers: dict[str, str]) -> httpx.Response:
+        """An optional field that the backend refuses by name is left out, for good if that helps."""
+        refused = set(self._refused[tenant])
+        while True:
+            asked = without(body, *refused)
+            sent = self._client.build_request("POST", "chat/completions", json=asked, headers=headers)
+            response = await self._client.send(sent, stream=True)
+            if response.is_success:
+                self._refused[tenant] |= refused
+            if response.status_code not in (400, 422):
+                return response
+            words = set(re.findall(r"\w+", (await response.aread()).decode(errors="replace")))
+            if not (named := words.intersection(_OPTIONAL, asked)):
+                return response
+            refused |= named
+
+    def _left_out(self, turn: Turn, body: Json) -> list[Change]:
+        fields = [key for key, value in turn.sampling.items() if value and key not in {*body, *_READ_HERE}]
+        fields += sorted(self._refused[turn.tenant].intersection(body))
+        fields += ["cache_control"] * bool(turn.breakpoints)
+        if not self._settings.vllm:
+            derived = ("enable_thinking", "reasoning_effort") if "reasoning_effort" in body else ()
+            fields += [key for key in turn.template_options if key not in derived]
+            fields += [f"{one.where}.reasoning" for one in turn.messages if one.reasoning][-1:]
+        changes = (Change(ChangeKind.FIELD_IGNORED, field[:64]) for field in dict.fromkeys(fields))
+        return [change for change in changes if change not in turn.changes][:_MAX_LISTED]
 
     def _body(self, turn: Turn, mask: Mask) -> Json:
         """A backend can't be given a mask, so it is given only the tools that are allowed."""
@@ -120,9 +157,13 @@ class RemoteBackend:
         body = {key: turn.sampling[key] for key in fields if turn.sampling.get(key) is not None}
         if "max_completion_tokens" in body:
             body.pop("max_tokens", None)
+        body |= turn.standard
+        if turn.tenant:  # the backend has one key for all tenants
+            body["prompt_cache_key"] = digest("key", turn.tenant, body.get("prompt_cache_key", "")).hex()
+        if is_vllm or turn.tenant or turn.sampling.get("cache_salt"):
+            body["cache_salt"] = digest(turn.tenant, str(turn.sampling.get("cache_salt"))).hex()
         if is_vllm:
             body["chat_template_kwargs"] = dict(turn.template_options)
-            body["cache_salt"] = digest(turn.tenant, str(turn.sampling.get("cache_salt"))).hex()
             body |= {"add_generation_prompt": False, "continue_final_message": True} if turn.prefill else {}
         elif turn.prefill or turn.sampling.get("structured_outputs"):
             raise RequestError(f"the backend {self._name!r} takes no prefill and no structured_outputs")

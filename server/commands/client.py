@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
@@ -57,12 +57,13 @@ class Client:
 
 
 @contextmanager
-def connected(args: argparse.Namespace) -> Iterator[Client]:
+def connected(args: argparse.Namespace, user: Sequence[str] = ()) -> Iterator[Client]:
     """Any error in the block ends the command with its cause."""
     headers = {"authorization": f"Bearer {args.api_key}"} if args.api_key else {}
     url = args.url.rstrip("/").removesuffix("/v1")
     try:
-        with httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=10)) as http:
+        timeout = httpx.Timeout(None, connect=10)
+        with httpx.Client(base_url=url, headers=headers, params={"user": user}, timeout=timeout) as http:
             yield Client(http, args.name)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise SystemExit(f"warmline: {args.url}: {error}") from None

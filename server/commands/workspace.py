@@ -25,9 +25,12 @@ def run(argv: Sequence[str]) -> None:
         "--force", action="store_true", help="also replace files that are newer than the copy"
     )
     parser.add_argument("--hidden", action="store_true", help="also push names that begin with a dot")
+    parser.add_argument(
+        "--user", action="append", default=[], help="that end user's own files, in place of the tenant's"
+    )
     add_options(parser)
     args = parser.parse_args(argv)
-    with connected(args) as client:
+    with connected(args, args.user) as client:
         files = client.files()
         if args.way == "push":
             if not args.folder.is_dir():

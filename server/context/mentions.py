@@ -8,8 +8,8 @@ from itertools import islice
 from warmline.kernels.lazy import cached_property
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.context.sizes import Sizes
-from warmline.server.context.workspace.files import Workspace
 from warmline.server.context.workspace.links import Index
+from warmline.server.context.workspace.visible import VisibleFiles
 from warmline.server.turn import Message
 
 MAX_FILES, MAX_TOKENS = 20, 8000  # for one message
@@ -23,7 +23,7 @@ _FOOTER_SHARE, _LEAST_PART = 1 / 16, 100
 class Mentions:
     """The `@file` mentions of one request, and the files that they attach."""
 
-    def __init__(self, workspace: Workspace, sizes: Sizes, window: int) -> None:
+    def __init__(self, workspace: VisibleFiles, sizes: Sizes, window: int) -> None:
         self._workspace, self._sizes, self._window = workspace, sizes, window
         self._limit = min(MAX_TOKENS, window // 3)
         self.seen = 0  # mentions, even of files that aren't there

@@ -74,7 +74,7 @@ class Store:
     """All tenants' offloaded texts and saved windows, on disk. It is safe for several threads."""
 
     def __init__(self, path: Path, settings: StoreSettings, clock: Callable[[], float] = time.time) -> None:
-        self._settings, self._clock = settings, clock
+        self.path, self._settings, self._clock = path, settings, clock
         self._database = Database(path, "the store", _SCHEMA, FORMAT, wal=not settings.shared)
         self._transaction, self.close = self._database.transaction, self._database.close
 

@@ -1,18 +1,18 @@
 """Which of its own tools the server offers in a request, and what a call to one gives."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pydantic import ValidationError
 
-from warmline.server.changes import ChangeKind
+from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import describe
 from warmline.server.context import definitions as defined
 from warmline.server.context.sizes import CHARACTERS_A_TOKEN, Sizes
 from warmline.server.context.store import REFERENCE, Listed, Store
 from warmline.server.context.stored_texts import StoredTextReader
-from warmline.server.context.workspace.files import Workspace
 from warmline.server.context.workspace.meanings import MEMORY
+from warmline.server.context.workspace.visible import VisibleFiles
 from warmline.server.database import StoreError
 from warmline.server.names import key_of
 from warmline.server.turn import Call, Message, RequestError, Tool
@@ -29,9 +29,10 @@ class ServerTools:
     sizes: Sizes
     limit: int  # tokens in a result
     max_steps: int
-    workspace: Workspace | None = None
+    workspace: VisibleFiles | None = None
     forks: bool = False
     can_call: bool = True  # else the model has no way to call a tool
+    written: list[Change] = field(default_factory=list, compare=False)  # the files that calls have changed
 
     def reading(self, stored: bool) -> tuple[Tool, ...]:
         """Those that change nothing. `stored` says that there may be offloaded texts to read."""
@@ -72,15 +73,32 @@ class ServerTools:
             case defined.GLOB.name, _:
                 glob = defined.Match.model_validate(call.arguments)
                 return self._listing(self._reader(window).glob(glob.pattern))
-            case defined.SEARCH.name, Workspace() as workspace:
+            case defined.SEARCH.name, VisibleFiles() as workspace:
                 search = defined.Search.model_validate(call.arguments)
                 hits = workspace.search(search.query, search.hits)
                 return self._listing(f"[{hit.path}, line {hit.line}]\n{hit.text}\n" for hit in hits)
-            case defined.WRITE.name, Workspace() as workspace if workspace.settings.writable:
-                return _write(workspace, defined.Write.model_validate(call.arguments))
-            case defined.REMEMBER.name, Workspace() as workspace if workspace.settings.writable:
-                return _remember(workspace, defined.Remember.model_validate(call.arguments).fact)
+            case defined.WRITE.name, VisibleFiles() as workspace if workspace.settings.writable:
+                return self._write(workspace, defined.Write.model_validate(call.arguments))
+            case defined.REMEMBER.name, VisibleFiles() as workspace if workspace.settings.writable:
+                return self._remember(workspace, defined.Remember.model_validate(call.arguments).fact)
         raise RequestError(f"{call.name} can't be called here.")
+
+    def _write(self, workspace: VisibleFiles, asked: defined.Write) -> str:
+        path = asked.path.removeprefix(_FILE).removeprefix("./")
+        if key_of(path) == key_of(MEMORY) and not asked.append:
+            raise RequestError(f"{MEMORY} can only be added to. Call store_remember.")
+        file, replaced = workspace.write(path, asked.text, asked.append)
+        self.written.append(
+            Change(ChangeKind.FILE_REPLACED if replaced else ChangeKind.FILE_WRITTEN, file.path)
+        )
+        return f"Saved {file.path} ({file.size} bytes)."
+
+    def _remember(self, workspace: VisibleFiles, fact: str) -> str:
+        """A retried request adds nothing twice."""
+        line = f"- {' '.join(fact.split())}"
+        if line not in workspace.text(MEMORY).split("\n"):
+            self._write(workspace, defined.Write(path=MEMORY, text=f"{line}\n", append=True))
+        return f"Saved in {MEMORY}."
 
     def _reader(self, window: Sequence[Message]) -> StoredTextReader:
         """The texts that the window leads to, and then the workspace's files."""
@@ -117,19 +135,3 @@ def references(messages: Sequence[Message]) -> list[str]:
     kinds = ChangeKind.RESULT_OFFLOADED, ChangeKind.HISTORY_SUMMARISED
     own = (message for message in messages if message.change in kinds)
     return [reference for message in own for reference in REFERENCE.findall(message.text)]
-
-
-def _write(workspace: Workspace, asked: defined.Write) -> str:
-    path = asked.path.removeprefix(_FILE).removeprefix("./")
-    if key_of(path) == key_of(MEMORY) and not asked.append:
-        raise RequestError(f"{MEMORY} can only be added to. Call store_remember.")
-    file = workspace.write(path, asked.text, asked.append)
-    return f"Saved {file.path} ({file.size} bytes)."
-
-
-def _remember(workspace: Workspace, fact: str) -> str:
-    """A retried request adds nothing twice."""
-    line = f"- {' '.join(fact.split())}"
-    if line not in workspace.text(MEMORY).split("\n"):
-        workspace.write(MEMORY, f"{line}\n", append=True)
-    return f"Saved in {MEMORY}."

@@ -15,6 +15,7 @@ from warmline.server.context.summary import Summariser, read_sections
 from warmline.server.context.tools import ServerTools, references
 from warmline.server.database import StoreError
 from warmline.server.masking.policy import NO_CALLS, Mask
+from warmline.server.rendering.results import paired
 from warmline.server.reply import Cleared, Tally
 from warmline.server.turn import Conversation, Message, RequestError, Role, TooLong, Turn
 
@@ -120,7 +121,7 @@ class Window:
         may_step = self._steps < tools.max_steps
         usable = [tool for tool in tools.offered(is_stored) if may_step and tool in offered]
         turn = offer.with_window(turn, thinking.cleared(messages, turn.edits.thinking_turns, self._sizes))
-        return offer.with_tools(turn, self._mask, offered, usable)
+        return offer.with_tools(paired(turn), self._mask, offered, usable)
 
     def fit(self) -> Question | None:
         """Cuts what is due. If that takes a summary, pass the model's answer to `summarise` and ask again."""

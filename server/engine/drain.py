@@ -6,6 +6,7 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 from vllm.exceptions import GracefulHTTPError
@@ -18,8 +19,9 @@ logger = logging.getLogger("vllm.warmline")
 class Drain:
     """The wait for open requests between a signal and the server's end."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float, marker: Path) -> None:
+        """The engine's processes ignore signals while the `marker` exists."""
+        self._seconds, self._marker = seconds, marker
         self.was_asked = False  # while the engine lived; any other end is a failure
 
     @asynccontextmanager
@@ -27,7 +29,11 @@ class Drain:
         """It begins after vLLM has set its handlers, so ours replace them."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._begin, app.state)
-        yield
+        self._marker.touch()
+        try:
+            yield
+        finally:
+            self._marker.unlink(missing_ok=True)
 
     def _begin(self, state: Any) -> None:
         """uvicorn closes the port and waits for the open requests. A second signal ends the wait."""

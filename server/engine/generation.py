@@ -26,14 +26,15 @@ from warmline.server.backends.engine import Job, PromptMismatch
 from warmline.server.config import describe
 from warmline.server.engine.fields import confined, confined_part
 from warmline.server.engine.images import Images
+from warmline.server.engine.links import Links
 from warmline.server.engine.proxy import EngineProxy, tell_schedulers
 from warmline.server.engine.ranks import Ranks
 from warmline.server.masking.policy import Mask
 from warmline.server.planner.plan import Limits
 from warmline.server.rendering.template import chat_message
-from warmline.server.reply import Event
+from warmline.server.reply import End, Event
 from warmline.server.shapes import without
-from warmline.server.turn import Image, Json, RequestError
+from warmline.server.turn import Image, Json, RequestError, Turn
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _HANDED = 16  # of a planned prompt's last tokens, for a handler that has no parser to read it
@@ -48,6 +49,7 @@ class VllmEngine(engine.Engine):
         self._handler, self._ranks, self.limits = handler, ranks, limits
         self.ranks: Sequence[int | None] = range(ranks.count) if ranks else [None]
         self.images: Images | None = None
+        self.links = Links()
         self.trusted: Collection[str] = ()  # tenants whose requests may name blocks to transfer
         tokenizer, processor = handler.renderer.tokenizer, handler.renderer.mm_processor
         self.adapters = handler.models.lora_requests
@@ -77,6 +79,10 @@ class VllmEngine(engine.Engine):
                 await client.is_sleeping()  # a round trip, so the last step's figures have come in
             client._logger_ref[0] = client.logger_manager
 
+    async def fetch(self, url: str) -> str:
+        with as_request_errors():
+            return await self.links.as_data(url)
+
     async def image(self, url: str, tenant: str) -> Image | None:
         with as_request_errors():
             return await self.images.read(url, tenant) if self.images else None
@@ -88,8 +94,9 @@ class VllmEngine(engine.Engine):
     async def start(self, job: Job, proxy: EngineProxy, http_request: Any) -> AsyncGenerator[Event, None]:
         with as_request_errors():
             if self.images and job.tokens and job.images:
-                proxy.with_images = await self.images.prompt(job.tokens, job.images)
-                proxy.with_pixels = partial(self.images.prompt, job.tokens, job.images, whole=True)
+                images = [(at, job.turn.fetched.get(url, url), image) for at, url, image in job.images]
+                proxy.with_images = await self.images.prompt(job.tokens, images)
+                proxy.with_pixels = partial(self.images.prompt, job.tokens, images, whole=True)
             proxy.in_thought, proxy.stops, handler = job.in_thought, job.stops, self._handler_for(job, proxy)
             proxy.trace = job.trace
             request = self._request(await self._within_window(job))
@@ -162,7 +169,7 @@ class VllmEngine(engine.Engine):
         needed = job.tokens is None or (job.reader is None and not job.images)
         last = (replace(turn.messages[-1], media=(), calls=()),)
         body["messages"] = [
-            chat_message(replace(one, media=tuple(confined_part(part, turn.tenant) for part in one.media)))
+            chat_message(replace(one, media=tuple(_part(part, turn) for part in one.media)))
             for one in (turn.messages if needed else last)
         ]
         if turn.tools and (job.tokens is None or job.reader is None):
@@ -180,7 +187,7 @@ class VllmEngine(engine.Engine):
         chunks = ChunkReader(job.reader, job.turn.prewarm, job.thoughts, shows_reasoning)
         if not job.turn.stream:
             for event in chunks.add(result.model_dump(), proxy.usage):
-                yield event
+                yield self._placed(event, job)
             return
         async with aclosing(result):
             async for line in result:
@@ -190,7 +197,25 @@ class VllmEngine(engine.Engine):
                         with _blaming_fields(job):
                             raise _refusal(chunk["error"])
                     for event in chunks.add(chunk, proxy.usage):
-                        yield event
+                        yield self._placed(event, job)
+
+    def _placed(self, event: Event, job: Job) -> Event:
+        """Says of an end whether the window had less room than the request asked for."""
+        if not isinstance(event, End):
+            return event
+        asked = max(job.turn.sampling.get(key) or 0 for key in _LIMITS)
+        return replace(
+            event, fills_window=asked > event.usage.output >= self.limits.context - event.usage.prompt
+        )
+
+
+def _part(part: Json, turn: Turn) -> Json:
+    """vLLM gets what was fetched, in place of the link."""
+    image = part.get("image_url")
+    image = image if isinstance(image, dict) else {"url": image}
+    if data := isinstance(image.get("url"), str) and turn.fetched.get(image["url"]):
+        part = part | {"image_url": image | {"url": data}}
+    return confined_part(part, turn.tenant)
 
 
 async def _planned_prompt(request: Any, **_: Any) -> tuple[list[Any], list[Any]]:

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
-from warmline.server.api.responses_shared import SharedResponseStore
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.config import Config, SpeculateMode, data_folder
 from warmline.server.context.store import Store
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.database import StoreError
+from warmline.server.engine import signals
 from warmline.server.engine.installation import installation_problem, switching_to
 from warmline.server.engine.reaper import reaping
 from warmline.server.tenants import Tenants
@@ -30,6 +30,7 @@ CPU_MODEL = "ibm-granite/granite-4.0-350m"
 GPU_MODEL = "Qwen/Qwen3-8B"
 CPU_CACHE_BYTES = 4 << 30
 DRAIN_SECONDS = 25  # within the 30 s that Kubernetes gives
+IDLE_SECONDS = 620  # for a connection, which must outlast the 600 s of the most patient balancers
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -46,6 +47,7 @@ def serve(
     if data_dir:
         os.environ.setdefault("VLLM_CACHE_ROOT", str(data_dir / "vllm"))
     if config:
+        os.environ.setdefault("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", str(IDLE_SECONDS))
         # Naming one plugin turns the others off, so name those that vLLM would have loaded.
         groups = entry_points().groups - {"vllm.endpoint_plugins"}
         others = [
@@ -67,6 +69,10 @@ def serve(
             args.warmline_tenants = Tenants(config, api_keys(args))
         except ValueError as error:
             raise SystemExit(f"warmline: {error}") from None
+    if config:
+        from warmline.server.engine.speculation import without_corpus
+
+        without_corpus(args, bool(config.tenants or api_keys(args)))
     with tempfile.TemporaryDirectory(prefix="warmline-") as folder, reaping(Path(folder)):
         if config:
             _install(args, config, Path(folder))
@@ -87,14 +93,13 @@ def _files(
     config: Config, folder: Path, record: Path | None
 ) -> tuple[Store, Workspaces, ResponseStore, Recorder | None]:
     """Opened before the model is loaded, so that a fault is found at once."""
-    store, size = Store(path := folder / "store.sqlite", config.store), config.planner.responses_mb << 20
-    atexit.register(store.close)  # by then its threads have ended
-    try:
-        store.check()
-        path = folder / "responses.sqlite"
-        responses = SharedResponseStore(path, size) if config.store.shared else ResponseStore(size)
-    except StoreError as error:
-        raise SystemExit(f"warmline: {path}: {error}") from None
+    store, responses = Store(folder / "store.sqlite", config.store), ResponseStore(folder, config)
+    for one in (store, responses):
+        atexit.register(one.close)  # by then its threads have ended
+        try:
+            one.check()
+        except StoreError as error:
+            raise SystemExit(f"warmline: {one.path}: {error}") from None
     try:
         recorder = Recorder(record) if record else None
     except OSError as error:
@@ -210,7 +215,8 @@ def _install(args: Namespace, config: Config, folder: Path) -> None:
         raise SystemExit(
             "warmline: --scheduler-cls can't be used, since Warmline's scheduler enforces the masks"
         )
-    args.warmline, args.warmline_gauges, args.warmline_drain = config, folder, Drain(args.shutdown_timeout)
+    args.warmline, args.warmline_gauges = config, folder
+    args.warmline_drain = Drain(args.shutdown_timeout, signals.marker_in(folder))
     args.scheduler_cls = "warmline.scheduler.adapter.WarmlineScheduler"
     args.middleware = [*args.middleware, "warmline.server.api.middleware.AuthMiddleware"]
     if config.mask.on_device:
@@ -233,7 +239,8 @@ async def _run(args: Namespace, expect_plugin: bool) -> None:
             "warmline: vLLM did not load Warmline's plugin. Is the package installed? See the log above."
         )
     try:
-        await run_server(args)
+        # httptools drops the body of a request that offers an upgrade, as Java's client does to HTTP/2.
+        await run_server(args, **({"http": "h11"} if expect_plugin else {}))
     except SelfTestError as error:
         raise SystemExit(f"warmline: {error}") from None
 

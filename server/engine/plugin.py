@@ -16,6 +16,7 @@ from warmline.scheduler import versions
 from warmline.scheduler.gauges import read_gauges
 from warmline.server import metrics
 from warmline.server.api import conversations, inspection, models, routes, storage
+from warmline.server.api.hosts import Hosts
 from warmline.server.backends.local import LocalBackend
 from warmline.server.config import Config, PlannerSettings
 from warmline.server.engine import http
@@ -23,6 +24,7 @@ from warmline.server.engine.fingerprint import verdicts_path
 from warmline.server.engine.generation import VllmEngine
 from warmline.server.engine.images import Images
 from warmline.server.engine.launch import api_keys
+from warmline.server.engine.links import Links
 from warmline.server.engine.model import CheckedModel, checked
 from warmline.server.engine.ranks import Ranks
 from warmline.server.engine.renderers import renderer_for
@@ -61,6 +63,9 @@ class Plugin:
         handler = versions.taking_token_ids(state.openai_serving_chat, args)
         engine = VllmEngine(handler, _limits(vllm_config), reasoning_parser, _ranks(vllm_config))
 
+        engine.links = Links(args.allowed_media_domains or (), config.server.private_media)
+        engine.links.install()
+
         model = await checked(renderer_for(state.online_renderer.renderer, args), args)
         for finding in model.findings:
             log = logger.warning if finding.verdict == "wrong" else logger.info
@@ -86,7 +91,6 @@ class Plugin:
         local = LocalBackend(engine, config, planner, compiler, tables)
         state.measuring = await _measuring(local, model, engine.limits, args)
         state.warmline = Service(local, config, store, workspaces)
-        state.warmline.conversations.responses = state.responses
         state.while_connected = http.while_connected
         state.forces_usage, state.excludes_tools = (
             args.enable_force_include_usage,
@@ -94,11 +98,13 @@ class Plugin:
         )
         state.tenants, state.vllm_key = args.warmline_tenants, next(iter(api_keys(args)), "")
         state.tenants.watch()
+        state.hosts = Hosts([*config.server.allowed_hosts, args.host or ""])
         engine.trusted = state.tenants.trusted
         metrics.TENANT_NAMES.update(state.tenants.names)
         state.decode, state.block_tokens = planner and planner.encoder.decode, engine.limits.block
         state.read_gauges = partial(read_gauges, args.warmline_gauges)
         REGISTRY.register(metrics.SchedulerCollector(state.read_gauges))
+        REGISTRY.register(metrics.TenantCollector())
         logging.getLogger("uvicorn.access").addFilter(_without_query)
 
 

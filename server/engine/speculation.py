@@ -45,6 +45,19 @@ def choose_speculation(args: Namespace, mode: SpeculateMode, model: Any) -> None
         args.per_request_spec_decode_metrics = "summary"
 
 
+def without_corpus(args: Namespace, has_tenants: bool) -> None:
+    """vLLM's suffix drafts come from all requests' text, so by their speed one client can test another's.
+
+    An operator's own size for that corpus holds only on a server with no keys.
+    """
+    given = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
+    if "suffix" in (given.get("method"), args.spec_method):
+        size = f"suffix_decoding_{'corpus_tokens' if versions.HAS_SUFFIX_DRAFTS else 'max_cached_requests'}"
+        if has_tenants and given.get(size):
+            logger.warning("%s is set to 0, since the tenants would share that corpus", size)
+        args.speculative_config = given | {size: 0 if has_tenants else given.get(size, 0)}
+
+
 def proposer(heads: int, on_host: bool) -> Json:
     """Each drafts from the request's own tokens alone, so no tenant can time another's text."""
     if heads:  # vLLM uses a single head again and again

@@ -44,6 +44,7 @@ class Served:
     wait: Wait | None = None
     hidden: tuple[str, ...] = ()
     is_cut: bool = False
+    reply_id: str = ""
 
     @property
     def steps(self) -> int:
@@ -161,6 +162,17 @@ class Records:
             self._drop_oldest_turn(tenant, conversation)
         return was_known
 
+    def hide_from(self, tenant: str, name: str, reply_id: str) -> None:
+        """Drops the text of a reply's turn, and of all later ones, whose windows hold it too."""
+        account = self.accounts[tenant]
+        if conversation := account.conversations.get(name):
+            turns = conversation.turns
+            first = next((at for at, turn in enumerate(turns) if turn.reply_id == reply_id), 0)
+            conversation.title = conversation.title if first else ""
+            for at in range(first, len(turns)):
+                hidden = replace(turns[at], spans=None, marks=None, difference=None)
+                turns[at] = account.turns[hidden.id] = hidden
+
     def _drop_oldest_turn(self, tenant: str, name: str) -> None:
         account = self.accounts[tenant]
         del account.turns[account.conversations[name].turns.popleft().id]
@@ -178,7 +190,8 @@ class Records:
             marks = rechain(before[1], snapshot.marks, self.meter, lambda _: 250)
         allowed = dict.fromkeys(tool.name for tool in mask.tools)
         masked = [name for name in run.defined if name not in allowed]
-        size = 4000 + 200 * len(report.changes) + 80 * (len(allowed) + len(masked)) + len(conversation.id)
+        texts = conversation.id, run.reply_id, *allowed, *masked, *(one.where for one in report.changes)
+        size = 4000 + 120 * len(report.changes) + sum(80 + len(text) for text in texts)
         return Served(
             id=f"turn_{token_hex(12)}",
             number=conversation.totals.turns + 1,
@@ -195,4 +208,5 @@ class Records:
             wait=run.wait,
             hidden=run.hidden,
             is_cut=run.is_cut,
+            reply_id=run.reply_id,
         )

@@ -13,6 +13,7 @@ class Run:
     """One run of the model while it is under way."""
 
     conversation: str = ""
+    reply_id: str = ""
     began: float = field(default_factory=time.monotonic)
     tokens: int | None = None  # in its prompt
     continues: bool = False  # a turn that was served before

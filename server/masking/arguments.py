@@ -16,6 +16,11 @@ _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
 
 
+def _fits(value: Any, schema: Any, root: Json) -> bool:
+    """Replies are read on the event loop, so a pattern gets next to no time to choose a value's type."""
+    return is_valid(value, schema, root, seconds=0.001)
+
+
 def read_arguments(form: CallFormat, schema: Json, text: str, at: int) -> tuple[Any, int]:
     if form.tags and form.tags.item:
         members, at = _tree(form.tags, text, at)
@@ -74,7 +79,7 @@ def read_value(tags: Tags, own: Any, root: Json, text: str, start: int) -> tuple
         is_python = tags.python and bare in PYTHONS
         value, after = (PYTHONS[bare], stop) if is_python else _DECODER.raw_decode(text, start)
         json.dumps(value, allow_nan=False)
-        typed = is_valid(value, own, root) or not is_valid(bare, own, root)
+        typed = _fits(value, own, root) or not _fits(bare, own, root)
         if typed and not isinstance(value, str) and text.startswith(tags.value_end, after):
             return value, after + len(tags.value_end)
     return bare, stop + len(tags.value_end)
@@ -102,7 +107,7 @@ def _from_tree(node: str | list[tuple[str, Any]], own: Any, root: Json, item: st
         if all(key == item for key, _ in node):
             inner = [inner_schema(own, root, index) for index in range(len(node))]
             readings.append([_from_tree(one, inner[at], root, item) for at, (_, one) in enumerate(node)])
-        if len(dict(node)) == len(node) and not (readings and is_valid(readings[0], own, root)):
+        if len(dict(node)) == len(node) and not (readings and _fits(readings[0], own, root)):
             readings.insert(
                 0, {key: _from_tree(one, inner_schema(own, root, key), root, item) for key, one in node}
             )
@@ -110,7 +115,7 @@ def _from_tree(node: str | list[tuple[str, Any]], own: Any, root: Json, item: st
     with suppress(ValueError):
         if not isinstance(value := json.loads(node), str | list | dict):
             readings.insert(0, json.loads(json.dumps(value, allow_nan=False)))
-    return next((value for value in readings if is_valid(value, own, root)), readings[0])
+    return next((value for value in readings if _fits(value, own, root)), readings[0])
 
 
 def is_text(schema: Any, root: Json) -> bool | None:

@@ -17,10 +17,11 @@ from warmline.server.masking.policy import Mask
 from warmline.server.masking.schema import Compiled, compile_schema
 from warmline.server.masking.spelling import GAP, NAME, either, spaced
 from warmline.server.masking.thoughts import Thinking
-from warmline.server.turn import Json, Mode, RequestError, Tool
+from warmline.server.turn import Json, Mode, RequestError, Tool, digest
 
 PATTERN_SECONDS = 5.0  # for all new patterns of one request
 FINITE_DEPTH = 5
+CACHE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class MaskCompiler:
         self.format = call_format
         self._patterns = patterns or PatternCompiler()
         self._deadline = 0.0
-        self._schemas: LRUCache[tuple[str, bool, bool], Compiled] = LRUCache(4096)
+        self._schemas: LRUCache[tuple[bytes, bool, bool], Compiled] = LRUCache(CACHE_BYTES, _size)
 
     def compile(
         self,
@@ -114,13 +115,13 @@ class MaskCompiler:
 
     def _schema(self, schema: str, closed: bool, arguments: bool) -> Compiled:
         """What one request had no time for is not held against the next."""
-        if known := self._schemas.get(key := (schema, closed, arguments)):
+        if known := self._schemas.get(key := (digest(schema), closed, arguments)):
             return known
         tags, quote = (self.format.tags, self.format.quote) if arguments else (None, "")
         compiled = compile_schema(
             json.loads(schema), self._patterns, self._deadline, closed=closed, tags=tags, quote=quote
         )
-        if not compiled.is_hurried:
+        if not compiled.is_hurried and _size(compiled) <= CACHE_BYTES:
             self._schemas[key] = compiled
         return compiled
 
@@ -128,6 +129,10 @@ class MaskCompiler:
         """The end of a prefill, from where a call begins or may be beginning."""
         start = self.format.opening(prefill)
         return prefill[start:].lstrip()
+
+
+def _size(compiled: Compiled) -> int:
+    return 1000 + len(compiled.grammar.text) + sum(map(len, compiled.relaxed))
 
 
 def _in_text(

@@ -14,14 +14,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from hashlib import sha256
 
 import psutil
+from cachetools import LRUCache
 
 from warmline.kernels.lexeme import DEAD, Lexeme, from_regex, scan
 
 SECONDS = 2.0
 MEMORY_BYTES = 1 << 30
+_CACHE_BYTES = 32 << 20
 
 _ASCII_CLASSES = {"d": "[0-9]", "D": "[^0-9]", "w": "[0-9A-Za-z_]", "W": "[^0-9A-Za-z_]", "/": "/"}
 _ONE = r"\.|\\[dDwWsS]|\[(?:\\.|[^\]\\])+\]"
@@ -39,8 +41,7 @@ class PatternCompiler:
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
-        self._cached = lru_cache(maxsize=4096)(self._ask)
-        self._deadline = math.inf
+        self._answers: LRUCache[bytes, dict[str, str]] = LRUCache(_CACHE_BYTES, _size)
 
     def compile(
         self,
@@ -56,22 +57,24 @@ class PatternCompiler:
         With an `end`, it is for bare text through that end. Raises ValueError with the reason, or `OutOfTime`
         if the pattern is new and the deadline has passed.
         """
+        question = json.dumps([pattern, least, most, also, end])
         with self._lock:
-            self._deadline = deadline
-            answer = self._cached(pattern, least, most, also, end)
+            if (answer := self._answers.get(key := sha256(question.encode()).digest())) is None:
+                answer = self._ask(question, deadline)
+                if _size(answer) <= _CACHE_BYTES:
+                    self._answers[key] = answer
         if "error" in answer:
             raise ValueError(answer["error"])
         return answer["lexeme"]
 
-    def _ask(self, *question: object) -> dict[str, str]:
-        """What it raises is not cached."""
-        if time.monotonic() > self._deadline:
+    def _ask(self, question: str, deadline: float) -> dict[str, str]:
+        if time.monotonic() > deadline:
             raise OutOfTime("the request's time for compiling patterns is spent")
         for _ in range(2):  # it may have been killed while it was idle
             process = self._process = self._process or self._start()
             is_late = False
             with suppress(OSError, psutil.Error):
-                line = _answer(process, json.dumps(question))
+                line = _answer(process, question)
                 is_late = line is None
                 if line:
                     return dict(json.loads(line))
@@ -91,6 +94,10 @@ class PatternCompiler:
         assert process.stdout
         process.stdout.readline()  # its imports don't count against the first pattern
         return process
+
+
+def _size(answer: dict[str, str]) -> int:
+    return 500 + sum(map(len, answer.values()))
 
 
 def _answer(process: "subprocess.Popen[str]", question: str) -> str | None:

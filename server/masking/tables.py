@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from warmline.kernels.guide import Guides
 from warmline.kernels.syntax import Grammar
 from warmline.kernels.vocabulary import Vocabulary
+from warmline.server.turn import digest
 
 MAX_TABLE_BYTES = 32 << 20  # a worker unpacks a new table within a step
 BUILD_SECONDS = 300  # after this, a build is taken to have died with its process
@@ -28,12 +29,12 @@ class TableBuilder:
     def __init__(self, tokens: Sequence[bytes], stops: Collection[int]) -> None:
         self._stops = stops
         self._pool = multiprocessing.get_context("spawn").Pool(1, _begin, (tokens,))
-        self._ready: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, lambda table: len(table) + (64 << 10))
-        self._build: tuple[str, AsyncResult[bytes], float] | None = None
+        self._ready: LRUCache[bytes, bytes] = LRUCache(_CACHE_BYTES, lambda table: len(table) + (64 << 10))
+        self._build: tuple[bytes, AsyncResult[bytes], float] | None = None
 
     def table(self, grammar: Grammar, prefill: str = "", wait: bool = False) -> bytes | None:
         """None while it is being built, and for a grammar that is too large: take the usual path."""
-        key = json.dumps([grammar, prefill])
+        key = digest(json.dumps([grammar, prefill]))
         self._collect()
         if key not in self._ready and self._build is None:
             result = self._pool.apply_async(_build, (grammar, self._stops, prefill))
@@ -46,8 +47,8 @@ class TableBuilder:
     def _collect(self) -> None:
         if self._build:
             key, result, deadline = self._build
-            if result.ready():
-                self._ready[key] = result.get() if result.successful() else _TOO_LARGE
+            if result.ready() and result.successful():  # else the next request tries again
+                self._ready[key] = result.get()
             if result.ready() or time.monotonic() > deadline:
                 self._build = None
 
@@ -60,5 +61,8 @@ def _begin(tokens: Sequence[bytes]) -> None:
 
 
 def _build(grammar: Grammar, stops: Collection[int], prefill: str) -> bytes:
-    table = _guides.table(grammar, stops, prefill)
+    try:
+        table = _guides.table(grammar, stops, prefill)
+    except ValueError:  # it has too many states
+        return _TOO_LARGE
     return table.pack() if table.edges.nbytes + table.rows.nbytes <= MAX_TABLE_BYTES else _TOO_LARGE

@@ -1,5 +1,7 @@
 """Checks a finished value against a client's schema, which may be broken in any way."""
 
+import threading
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -12,10 +14,11 @@ from referencing import Registry
 from warmline.server.masking.string_formats import STRING_FORMATS
 from warmline.server.turn import Json
 
-_PATTERN_SECONDS = 0.1
+_PATTERN_SECONDS = 0.5
+_budget = threading.local()
 
 
-@lru_cache(1024)
+@lru_cache(64)  # each may take RE2's 8 MB
 def _linear(pattern: str) -> Any:
     options = re2.Options()
     options.log_errors = False
@@ -27,8 +30,14 @@ def _linear(pattern: str) -> Any:
 
 def _matches(pattern: str, text: str) -> bool:
     """jsonschema's own keywords use Python's `re`, whose time can double with each letter."""
-    linear = _linear(pattern)
-    return bool(linear.search(text) if linear else regex.search(pattern, text, timeout=_PATTERN_SECONDS))
+    if linear := _linear(pattern):
+        return bool(linear.search(text))
+    compiled, began = regex.compile(pattern), time.thread_time()
+    if _budget.seconds <= 0:
+        raise TimeoutError
+    found = compiled.search(text, timeout=_budget.seconds, concurrent=True)
+    _budget.seconds -= time.thread_time() - began
+    return bool(found)
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator[ValidationError]:
@@ -81,8 +90,12 @@ def _undeclared(schema: Any) -> Any:
     return [*map(_undeclared, schema)] if isinstance(schema, list) else schema
 
 
-def violation(value: Any, schema: Any, root: Json) -> str | None:
-    """The place and keyword of the first thing that `schema`, a part of `root`, forbids."""
+def violation(value: Any, schema: Any, root: Json, seconds: float = _PATTERN_SECONDS) -> str | None:
+    """The place and keyword of the first thing that `schema`, a part of `root`, forbids.
+
+    Patterns that only backtracking can match have `seconds` in all. What they can't settle is not valid.
+    """
+    _budget.seconds = seconds
     try:
         # An empty registry: a $ref to a URL must never be fetched.
         # With `$schema`, jsonschema would go back to its own keywords.
@@ -93,10 +106,12 @@ def violation(value: Any, schema: Any, root: Json) -> str | None:
             .iter_errors(value),
             None,
         )
+    except TimeoutError:
+        return "$: pattern, which took too long to check"
     except Exception:  # a schema that can't be evaluated forbids nothing
         return None
     return error and f"{error.json_path}: {error.validator}"
 
 
-def is_valid(value: Any, schema: Any, root: Json) -> bool:
-    return violation(value, schema, root) is None
+def is_valid(value: Any, schema: Any, root: Json, seconds: float = _PATTERN_SECONDS) -> bool:
+    return violation(value, schema, root, seconds) is None

@@ -287,4 +287,5 @@ def _spelling(message: Message) -> Sequence[object]:
 
 def _size(message: Message) -> int:
     texts = message.text, message.reasoning, *message.urls, *(repr(call.arguments) for call in message.calls)
-    return 800 + sum(text.__sizeof__() for text in texts)
+    names = len(message.name + message.call_id) + sum(len(call.id + call.name) for call in message.calls)
+    return 800 + names + sum(text.__sizeof__() for text in texts)

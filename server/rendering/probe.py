@@ -27,6 +27,21 @@ _PICTURE = replace(
 )
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}}
 _TOOLS = [Tool("probe", "PROBETOOL", _SCHEMA | {"required": ["key"]})]
+_MARK = "PROBEMARK"
+_MARKED_CALL = Call("probe5678", "probe", {"key": _MARK})
+_MARKED_RESULT = replace(_RESULT, call_id=_MARKED_CALL.id)
+# What a message may carry, and a conversation in which that alone has the mark.
+_CARRIED = {
+    "instructions": (Message("system", (_MARK,)), _FIRST),
+    "system name": (replace(_SYSTEM, name=_MARK), _FIRST),
+    "user name": (replace(_FIRST, name=_MARK),),
+    "assistant name": (_FIRST, replace(_ANSWER, name=_MARK), _SECOND),
+    "tool name": (_FIRST, _CALL, replace(_RESULT, name=_MARK)),
+    "calls": (_FIRST, replace(_CALL, calls=(_MARKED_CALL,)), _MARKED_RESULT),
+    "later calls": (_FIRST, replace(_CALL, calls=(*_CALL.calls, _MARKED_CALL)), _RESULT, _MARKED_RESULT),
+    "text beside calls": (_FIRST, replace(_CALL, parts=(_MARK,)), _RESULT),
+    "results": (_FIRST, _CALL, replace(_RESULT, parts=(_MARK,))),
+}
 _THINKING_ON: Json = {"enable_thinking": True, "thinking": True}
 _THINKING_OFF: Json = dict.fromkeys(_THINKING_ON, False)
 # For templates that never write a thought themselves, and only tell the model to.
@@ -55,6 +70,7 @@ class Traits:
         None  # a result's end, and what opens and ends a system message
     )
     shows_empty_thoughts: bool = False  # in a tool loop, and later only with the switch
+    drops: frozenset[str] = frozenset()  # the keys of `_CARRIED` that it leaves out
     takes_notes: bool = True  # unless a check found that they would make a prompt wrong
     keeps_tokens: bool = True  # the same, for a reply's own tokens
 
@@ -156,6 +172,9 @@ def probe(template: Renderer, stops: Collection[int] = ()) -> Traits:
         ),
         image_marks=frozenset(image_marks),
         after_result=_after_result(render, frames),
+        drops=frozenset(
+            kind for kind, sample in _CARRIED.items() if _MARK not in (render(*sample, tools=_TOOLS) or _MARK)
+        ),
         dates=tuple(dict.fromkeys(render.dates)),
     )
 

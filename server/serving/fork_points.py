@@ -28,6 +28,9 @@ class ForkPoint:
         turn, messages = self.turn, (*self.turn.messages, self.reply)
         texts = len(turn.briefing.text) + sum(len(one.text) + len(one.reasoning) for one in messages)
         texts += sum(len(repr(part)) for message in messages for part in (*message.calls, *message.media))
+        texts += sum(len(message.name) + len(message.call_id) for message in messages)
+        texts += sum(map(len, turn.fetched.values()))
+        texts += len(repr((turn.tools, turn.sampling, turn.template_options, turn.cited, turn.changes)))
         return 4000 + 1000 * len(messages) + 4000 * len(turn.tools) + 2 * texts
 
 

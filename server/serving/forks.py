@@ -105,7 +105,7 @@ class Forks:
             runs.append(end.usage)
             ending = end.endings[0]
             if not ending.message.calls or end.usage.output >= left:
-                return _checked(ending, tasks)
+                return await on(thread, _checked, ending, tasks)
             results = [await on(thread, tools.run, call, turn.history) for call in ending.message.calls]
             turn = replace(turn, messages=(*turn.messages, ending.message, *results))
 

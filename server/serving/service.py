@@ -19,9 +19,11 @@ from warmline.server.context.store import Store
 from warmline.server.context.tools import ServerTools
 from warmline.server.context.window import Question, Window
 from warmline.server.context.workspace.files import Workspaces
+from warmline.server.context.workspace.visible import VisibleFiles
 from warmline.server.database import StoreError
 from warmline.server.inspector.records import Records
 from warmline.server.masking.policy import Mask, resolve
+from warmline.server.rendering.results import paired
 from warmline.server.reply import Compacted, End, Event, Iteration, Pending, Start, Usage
 from warmline.server.serving.accumulator import ReplyAccumulator
 from warmline.server.serving.conversations import Conversations
@@ -44,7 +46,7 @@ class Service:
 
     def __init__(self, local: LocalBackend, config: Config, store: Store, workspaces: Workspaces) -> None:
         self._local, self._config, self.store, self.workspaces = local, config, store, workspaces
-        self._storing = TenantThreads()
+        self._storing, self.sizes = TenantThreads(), local.sizes
         self._router = Router(config, local, store)
         self._in_store: dict[str, bool] = {}  # by tenant; the plain requests of the others skip the store
         self.records = Records(config.inspector)
@@ -63,7 +65,7 @@ class Service:
         with timeline.step("settle"):
             turn, hashes = await self.conversations.resolved(turn)
             turn, mask = await self._settle(turn, options)
-        self.conversations.claim(turn)
+        self.conversations.names.note(turn)
         backend, conversation = self._router.backend(turn), turn.conversation
         timeline.conversation = conversation.id if turn.name or conversation.continues else ""
 
@@ -71,7 +73,7 @@ class Service:
         with timeline.step("recall"):
             window = await self._open(turn, mask, options)
         if window is None:
-            request = GenerationRequest(turn, mask, caller)
+            request = GenerationRequest(paired(turn), mask, caller)
             async with aclosing(self._run(backend, request)) as events:
                 async for event in events:
                     if isinstance(event, End):
@@ -142,7 +144,7 @@ class Service:
         """One run, of which the inspector hears."""
         turn, timeline = request.turn, request.caller.timeline
         with self.records.running(turn, request.run) as run, timeline.step("run") as span:
-            run.is_cut = bool(window and window.was_cut)
+            run.reply_id, run.is_cut = request.caller.reply_id, bool(window and window.was_cut)
             async with aclosing(await backend.start(request)) as events:
                 yield Pending()
                 async for event in events:
@@ -167,15 +169,12 @@ class Service:
         """The prompt's tokens, with the cuts that are made or due and without. No summary is written."""
         turn, _ = await self.conversations.resolved(turn)
         turn, mask = await self._settle(turn, options)
-        whole = await self._local.count(turn, mask)
+        whole = await self._local.count(plain := paired(turn), mask)
         if (window := await self._open(turn, mask, options, counting=True)) is None:
             return whole, whole
         await self._in(window, window.fit)
         shown = await self._in(window, window.shown)
-        return whole if shown == (turn, mask) else await self._local.count(*shown), whole
-
-    async def forget(self, tenant: str, conversation: str) -> bool:
-        return await self.conversations.forget(tenant, conversation)
+        return whole if shown == (plain, mask) else await self._local.count(*shown), whole
 
     async def blocking(self, function: Callable[..., T], *args: Any, tenant: str = "") -> T:
         """On the tenant's thread for the store and the workspaces."""
@@ -202,9 +201,7 @@ class Service:
         if self._router.has_aliases:
             turn = await self.blocking(self._router.settled, turn, tenant=turn.tenant)
         if name := self._config.workspace if options.workspace is None else options.workspace:
-            turn = await self.blocking(
-                briefed, turn, self.workspaces.get(turn.tenant, name), tenant=turn.tenant
-            )
+            turn = await self.blocking(briefed, turn, self._files(turn, name), tenant=turn.tenant)
         if self._router.backend(turn) is self._local:
             turn = await self._local.fitted(turn)
         if self._local.sizes is None:
@@ -215,6 +212,9 @@ class Service:
             if options.context or turn.edits.clearing or turn.edits.summarising:
                 turn = replace(turn, changes=(*turn.changes, Change(ChangeKind.CONTEXT_NOT_REDUCED, "model")))
         return turn, resolve(turn, options.tools, self._config)
+
+    def _files(self, turn: Turn, workspace: str) -> VisibleFiles:
+        return VisibleFiles(self.workspaces, turn.tenant, workspace, turn.end_user)
 
     async def _open(self, turn: Turn, mask: Mask, options: Options, counting: bool = False) -> Window | None:
         """None if the request can only be passed on."""
@@ -228,7 +228,7 @@ class Service:
             self._local.sizes,
             limit=min(budget.settings.read_tokens, budget.window // 10),
             max_steps=budget.settings.max_steps,
-            workspace=self.workspaces.get(turn.tenant, name) if name else None,
+            workspace=self._files(turn, name) if name else None,
             forks=config.fork_tool if options.fork_tool is None else options.fork_tool,
             can_call=backend.can_call,
         )
@@ -261,7 +261,6 @@ def _closed(window: Window, end: End) -> End:
     window.close(end.endings[0].message, end.endings[0].issued)
     for problem in window.problems:
         metrics.REDUCTION_FAULTS.labels(problem.kind).inc()
-    report = end.report and replace(
-        end.report, changes=tuple(dict.fromkeys([*end.report.changes, *window.notices, *window.problems]))
-    )
+    added = *window.notices, *window.tools.written, *window.problems
+    report = end.report and replace(end.report, changes=tuple(dict.fromkeys([*end.report.changes, *added])))
     return replace(end, report=report, tally=window.tally())

@@ -3,7 +3,6 @@
 import pytest
 from support.reading import HELLO, anthropic, chat, responses
 
-from warmline.server.api.responses_store import ResponseStore
 from warmline.server.api.responses_tools import ResponsesTool, Toolbox
 from warmline.server.turn import Breakpoint, Call, RequestError
 
@@ -131,12 +130,3 @@ def test_sub_agents_of_one_session_are_different_conversations():
 def test_an_image_is_kept_for_vllm_to_render():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     assert chat({"role": "user", "content": [image]}).messages[0].media == (image,)
-
-
-def test_the_store_forgets_the_oldest_response_past_its_limit():
-    store = ResponseStore(20_000)
-    for number in range(50):
-        store.add("", {"id": str(number), "output": []}, [{"content": "x" * 1000}], None)
-    assert store.get("", "49").response["id"] == "49"
-    with pytest.raises(RequestError, match="not found"):
-        store.get("", "0")

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -134,3 +135,14 @@ def test_simulated_agents_that_overflow_the_cache_finish_sooner(tmp_path, capsys
     assert results["warmline+cpu"]["loaded_tokens"] > 0
     assert results["stock"]["makespan_s"] > 1.6 * results["warmline"]["makespan_s"] > 0
     assert results["warmline"]["ttft_p50_s"] <= results["warmline"]["ttft_max_s"] < 330
+
+
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_a_recording_of_format_1_opens_whole(release):
+    """Never rewrite the samples."""
+    conversations = workloads.replayed(Path(__file__).with_name(f"recording-1-{release}.jsonl"))
+    assert [[step.path.removeprefix("/v1/") for step in steps] for steps in conversations] == [
+        ["responses", "responses"],
+        ["messages"],
+        ["chat/completions"],
+    ]

@@ -13,6 +13,7 @@ from warmline.server.config import WorkspaceSettings
 from warmline.server.context.briefing import briefing
 from warmline.server.context.workspace import files
 from warmline.server.context.workspace.files import Workspaces
+from warmline.server.context.workspace.visible import VisibleFiles
 from warmline.server.database import StoreError
 from warmline.server.turn import RequestError
 
@@ -164,9 +165,9 @@ def test_a_skills_line(space, text, line):
     assert filled(space, {"skills/x/skill.md": text}).skills() == [("skills/x/skill.md", line)]
 
 
-def test_appending_keeps_a_files_spelling_and_line_ends(space):
+def test_appending_keeps_a_files_spelling_and_line_ends(home, space):
     space.put("Notes.md", b"one\r\ntwo")
-    assert space.write("notes.md", "three\n", append=True).path == "Notes.md"
+    assert VisibleFiles(home, "one", "main").write("notes.md", "three\n", append=True)[0].path == "Notes.md"
     assert space.get("notes.md") == b"one\r\ntwo\r\nthree\r\n"
 
 
@@ -193,7 +194,7 @@ def test_a_file_is_stored_after_another_process_has_deleted_the_workspace(space,
 
 def test_appends_from_several_replicas_are_all_kept(space, tmp_path):
     def append(replica):
-        own = Workspaces(tmp_path, WorkspaceSettings()).get("one", "main")
+        own = VisibleFiles(Workspaces(tmp_path, WorkspaceSettings()), "one", "main")
         for line in range(10):
             own.write("MEMORY.md", f"{replica}.{line}", append=True)
 

@@ -1,6 +1,10 @@
-"""One data folder through two servers: the first is stopped by a signal, and the second loses its engine."""
+"""One data folder through three servers: one is stopped by a signal, one loses its engine, one is killed."""
 
 import json
+import os
+import resource
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
@@ -16,6 +20,10 @@ from warmline.benchmarks import workloads
 from warmline.benchmarks.inputs import read_recording
 from warmline.benchmarks.servers import COMMANDS, started
 from warmline.server import cli
+from warmline.server.api.responses_store import ResponseStore
+from warmline.server.config import Config
+from warmline.server.context.workspace.files import Workspaces
+from warmline.server.tenants import tenant_for
 
 pytestmark = pytest.mark.slow
 
@@ -140,16 +148,39 @@ def test_random_weights_end_at_exact_and_check_prints_their_verdicts(first, rand
     assert "not measured yet" in checked(*FLAGS.split(), "--hf-overrides", '{"rms_norm_eps": 0.1}')
 
 
+def test_a_full_disk_costs_the_storing_and_never_the_reply(first):
+    def stored(**fields):
+        return first.client.post(PATHS["responses"], json=body("responses", "Hi", **fields))
+
+    earlier = stored().json()["id"]
+    limits = resource.prlimit(first.process.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    try:
+        whole, streamed = (
+            stored(previous_response_id=earlier).json(),
+            last_event(written(stored(stream=True))),
+        )
+        thread = first.client.post(PATHS["messages"], json=body("messages", "Hi", thread={"type": "create"}))
+    finally:
+        resource.prlimit(first.process.pid, resource.RLIMIT_FSIZE, limits)
+    for reply in (whole, streamed["response"], thread.json()):
+        assert reply["usage"]["output_tokens"] and "store_failed" in str(reply["warmline"]["changes"])
+    missing = stored(previous_response_id=whole["id"])
+    assert not whole["store"] and missing.status_code == 404 and "never stored" in missing.text
+    assert stored(previous_response_id=earlier).json()["store"]
+
+
 def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(first, serve):
     reduced = request("chat", "Read them all.", STEPS, TOOLS, warmline={"context": {"window": 5000}})
     reduced |= {"return_token_ids": True}
     before = first.client.post(PATHS["chat"], json=reduced).json()
     first.client.put(FILE, content=SECRET)
+    stored = first.client.post(PATHS["responses"], json=body("responses", " word" * 200)).json()["id"]
     with ExitStack() as stack:
         endless = stream(stack, first.client, "chat")
         short = stream(stack, first.client, "messages", tokens=300)
-        first.process.terminate()
-        assert last_event(short)["type"] == "message_stop"
+        os.killpg(first.process.pid, signal.SIGTERM)  # as systemd does
+        *_, ended, _ = short
+        assert ended["usage"]["output_tokens"] == 300
         eventually(lambda: status(first.client, "/health") is None)
         first.process.terminate()
         assert "stopping" in failure(endless)
@@ -162,6 +193,9 @@ def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(fi
         after = client.post(PATHS["chat"], json=reduced).json()
         assert "result_offloaded" in str(after["warmline"]["changes"])
         assert after["prompt_token_ids"] == before["prompt_token_ids"] and client.get(FILE).text == SECRET
+        assert (
+            send(client, "responses", body("responses", "Go on.", previous_response_id=stored)).prompt > 200
+        )
         assert workloads.replayed(second.folder / "traffic.jsonl")[0][0].path == PATHS["chat"]
 
         streams = [stream(stack, client, protocol) for protocol in PROTOCOLS]
@@ -171,3 +205,30 @@ def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(fi
         assert status(client, "/health") in (503, None)
         assert second.process.wait() == 1
         assert "Measured the rewrites" not in (second.folder / "log").read_text()
+
+
+def test_a_kill_during_writes_loses_nothing_that_was_acknowledged(serve):
+    responses, files = [], []
+
+    def write(client, worker):
+        with suppress(httpx.TransportError):
+            while True:
+                made = body("responses", "Hi", tokens=1, metadata={"pad": "x" * 200_000}, stream=worker == 0)
+                reply = client.post(PATHS["responses"], json=made).raise_for_status()
+                responses.append(
+                    (last_event(written(reply))["response"] if made["stream"] else reply.json())["id"]
+                )
+                client.put(f"{FILE}.{(path := f'{worker}.{len(files)}')}", content=SECRET).raise_for_status()
+                files.append(f"MEMORY.md.{path}")
+
+    with serve() as server, ThreadPoolExecutor(3) as threads:
+        writers = [threads.submit(write, server.client, worker) for worker in range(3)]
+        try:
+            eventually(lambda: len(responses) > 30)
+        finally:
+            server.process.kill()
+    assert [writer.result() for writer in writers] == [None] * 3
+    folder, tenant = server.folder / "data", tenant_for("one")
+    (store := ResponseStore(folder, Config())).check()
+    desk = Workspaces(folder / "workspaces", Config().workspaces).get(tenant, "desk")
+    assert all(store.get(tenant, one) for one in responses) and {desk.text(one) for one in files} == {SECRET}

@@ -33,3 +33,10 @@ def test_a_grammar_too_large_for_a_table_keeps_to_the_usual_path(builder):
     names = ["".join(draw.choices(string.ascii_letters, k=64)) for _ in range(1024)]
     assert builder.table(grammar(*names), wait=True) is None
     assert builder.table(grammar("write"), wait=True)
+
+
+def test_a_build_that_failed_is_tried_again(builder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(builder, "_stops", None)
+        assert builder.table(grammar("again"), wait=True) is None
+    assert builder.table(grammar("again"), wait=True)

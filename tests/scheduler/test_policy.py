@@ -97,16 +97,23 @@ def test_a_tenant_over_its_budget_loses_breakpoints_before_others(policy):
     policy.mark("modest", Hints("one"), prefix(0, 20), 300, 0)
     policy.mark("greedy", Hints("two"), prefix(20, 100), 300, 1)
     policy.grow(50, 2)
-    assert (held(policy, "modest"), held(policy, "greedy")) == (20, 30)
+    assert (held(policy, ("one", "modest")), held(policy, ("two", "greedy"))) == (20, 30)
 
 
 def test_a_breakpoint_lasts_its_time_and_a_use_renews_it(policy):
     policy.mark("a", Hints(), prefix(0, 20), 300, 0)
     policy.mark("a", Hints(), prefix(0, 20), 300, 200)
     policy.leases.expire(499)
-    assert held(policy, "a") == 20
+    assert held(policy, ("", "a")) == 20
     policy.leases.expire(500)
-    assert held(policy, "a") == 0
+    assert held(policy, ("", "a")) == 0
+
+
+def test_one_tenants_breakpoint_never_replaces_anothers(policy):
+    """A lease that was trimmed has given up the block that is its key."""
+    policy.mark(19, Hints("one"), prefix(0, 10), 300, 0)
+    policy.mark(19, Hints("two"), prefix(10, 20), 300, 0)
+    assert policy.figures()["free_blocks"] == 80
 
 
 def test_a_hold_follows_the_tools_latency_and_the_cost_to_recompute():
@@ -161,7 +168,12 @@ def test_too_many_leases_cost_the_weakest_of_the_tenant_that_has_most(policy):
     policy.mark("own", Hints("heavy"), prefix(5, 6), 3600, 0)
     for number in range(5000):
         policy.finished(Hints("heavy", lease=str(number)), prefix(5, 6), "", 0)
-    assert [held(policy, lease) for lease in ("hour", "idle", "own", "0")] == [5, 5, 1, 0]
+    assert [held(policy, lease) for lease in (("small", "hour"), "idle", ("heavy", "own"), "0")] == [
+        5,
+        5,
+        1,
+        0,
+    ]
 
 
 def test_a_slow_conversation_is_not_held_for_and_a_long_one_is_held_for_longer():

@@ -120,7 +120,8 @@ def as_tenant(key):
 
 def gauge(client, name, **labels):
     """The sum of a series on /metrics."""
-    families = text_string_to_metric_families(client.get("/metrics").text)
+    options = as_tenant("operator") if "tenant" in labels else {}
+    families = text_string_to_metric_families(client.get("/metrics", **options).text)
     samples = (sample for family in families for sample in family.samples if sample.name == name)
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

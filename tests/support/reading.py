@@ -3,7 +3,6 @@
 from warmline.server.api.chat import Chat
 from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
-from warmline.server.api.responses_store import ResponseStore
 
 HELLO = {"role": "user", "content": "Hello"}
 
@@ -17,4 +16,4 @@ def anthropic(*messages, **fields):
 
 
 def responses(*items, **fields):
-    return Responses({"input": list(items), **fields}, {}, ResponseStore(1 << 20)).turn
+    return Responses({"input": list(items), **fields}, {}).turn

@@ -1,7 +1,10 @@
 """Images in planned prompts: on a hybrid model with random weights, and on one that really sees."""
 
+import base64
+
 import pytest
 from support.families import FAMILIES, stand_in
+from support.files import serving
 from support.grammars import closed
 from support.http import PATHS, PROTOCOLS, body, eventually, forget_all, gauge, kept, send, window_of
 from support.pictures import part, picture, words
@@ -46,6 +49,7 @@ class TestHybrid:
         if not FAMILIES:
             pytest.skip("the outside data is not in ../shared")
         flags = "--load-format dummy --kv-cache-memory-bytes 300000000 --max-model-len 8192"
+        flags += " --allowed-media-domains 127.0.0.1"
         with start(*stand_in("qwen3.5", vision=True), "--prefix", "stable", *flags.split()) as client:
             client.block = client.get("/v1/warmline/overview").json()["pool"]["free"] // gauge(
                 client, "warmline_free_blocks"
@@ -70,6 +74,21 @@ class TestHybrid:
             )
             before = reply.prompt
         assert "10:03" in window_of(client, protocol)
+
+    def test_a_link_is_fetched_once_and_a_failure_is_named(self, client):
+        with serving({"/a": base64.b64decode(picture("teal").partition(",")[2])}) as web:
+            for plainly in ({}, {"mm_processor_kwargs": {"do_rescale": True}}):
+                web.asked.clear()
+                reply = send(client, "chat", request("chat", "Look.", [f"{web.url}/a"], **plainly))
+                assert web.asked == ["/a"] and ("served_plainly" in str(reply.report)) == bool(plainly)
+            refused = client.post(PATHS["chat"], json=request("chat", "Look.", [f"{web.url}/gone"]))
+            assert refused.status_code == 400 and "answered 404" in refused.text
+            reply = send(client, "chat", request("chat", "Look.", [f"{web.url}/gone", picture("red")]))
+            assert "answered 404" in str(reply.report["changes"])
+            # vLLM reads the links of its own routes, and it would follow this one.
+            web.files["/away"], web.asked = f"http://localhost:{web.server_port}/a", []
+            asked = {"messages": [{"role": "user", "content": [part(f"{web.url}/away", "chat")]}]}
+            assert client.post("/tokenize", json=asked).status_code == 400 and web.asked == ["/away"]
 
     def test_the_state_before_floating_text_is_kept(self, client):
         """It is long, so that the end of the prompt is blocks away."""

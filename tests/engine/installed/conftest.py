@@ -13,7 +13,7 @@ from warmline.benchmarks.servers import running
 
 ROOT = Path(__file__).parents[3]
 FLAGS = "--load-format dummy --served-model-name tiny --num-gpu-blocks-override 1025 --max-model-len 24000"
-FLAGS += " --config shared.toml --data-dir data"
+FLAGS += " --config shared.toml --data-dir data --allowed-hosts gpu.example"
 
 
 @pytest.fixture(scope="package")

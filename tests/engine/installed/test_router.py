@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from collections import Counter
 
 import httpx
@@ -63,6 +64,19 @@ def test_a_chain_of_responses_and_its_forks_stay_with_their_cache(router):
         assert second.cached >= kept(first["usage"]["input_tokens"])
         route = f"/v1/warmline/conversations/{second.report['conversation']}/fork"
         assert router.post(route, json={"tasks": ["Count."], "max_tokens": 1}).is_success
+
+
+def test_with_no_keys_a_foreign_name_is_refused_but_not_the_probes_or_the_routers_own(router, each):
+    def status(client, host, path="/v1/warmline/overview"):
+        return client.get(path, headers={"host": host}).status_code
+
+    for client in (each[0], router):
+        known = "localhost:8000", "10.0.0.7:8000", "gpu.example", socket.gethostname()
+        assert [status(client, host) for host in (*known, "foreign.example")] == [200] * 4 + [403]
+    assert status(router, "warmline:8000") == status(router, "warmline.agents.svc.cluster.local") == 200
+    assert status(router, "warmline.foreign.example") == 403 and status(each[0], "pod.svc", "/health") == 200
+    refused = each[0].put("/v1/warmline/workspaces/a/files/MEMORY.md", headers={"host": "foreign.example"})
+    assert "--allowed-hosts" in refused.json()["error"]["message"]
 
 
 def test_what_one_replica_stores_the_other_finds(each):

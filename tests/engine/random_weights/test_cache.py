@@ -81,9 +81,8 @@ def test_clean_traffic_gets_the_templates_prompt_and_events_keep_the_cache(clien
         least = kept(before) if reply["warmline"]["changes"] else before - 32
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= least
         before = reply["usage"]["prompt_tokens"]
-        stock = client.post("/tokenize", json={key: step.body[key] for key in ("messages", "tools")}).json()[
-            "tokens"
-        ]
+        asked = {key: step.body.get(key) for key in ("messages", "tools")}
+        stock = client.post("/tokenize", json=asked).json()["tokens"]
         assert (reply["prompt_token_ids"] == stock) == (not reply["warmline"]["changes"])
     assert bool(reply["warmline"]["changes"]) == (event != "clean")
 

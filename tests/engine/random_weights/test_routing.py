@@ -40,7 +40,7 @@ def test_a_routed_conversation_has_its_workspace_and_its_forks_there(client, sdk
     route = f"/v1/warmline/conversations/{reply.report['conversation']}/fork"
     (result,) = client.post(route, json={"tasks": ["Count."], "max_tokens": 3}).json()["results"]
     first, forked = relay.requests[seen:]
-    assert "Use tabs." in first["messages"][0]["content"] and not {"top_k", "cache_salt"} & {*first}
+    assert "Use tabs." in first["messages"][0]["content"] and "top_k" not in first
     assert forked["messages"][-1]["content"].endswith("Count.")
     assert result["usage"]["prompt_tokens_details"]["cached_tokens"] >= kept(reply.prompt)
 

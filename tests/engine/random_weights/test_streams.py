@@ -176,7 +176,7 @@ def test_a_custom_tool_gets_bare_text_in_both_of_openais_protocols(client, strea
     else:
         calls = client.post(PATHS["chat"], json=chat).json()["choices"][0]["message"]["tool_calls"]
         (item,) = client.post(PATHS["responses"], json=other).json()["output"]
-    assert (calls[0]["type"], item["type"]) == ("custom", "custom_tool_call")
+    assert (calls[0].get("type"), item["type"]) == (None if stream else "custom", "custom_tool_call")
     assert not "".join(call["custom"]["input"] for call in calls).startswith('{"input')
 
 

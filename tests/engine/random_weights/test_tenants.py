@@ -8,8 +8,8 @@ import pytest
 from support.http import PATHS, PROTOCOLS, as_tenant, body, send
 
 from warmline.server.api.middleware import MAX_BODY_BYTES
-from warmline.server.api.tenants import tenant_for
 from warmline.server.engine.fields import confined
+from warmline.server.tenants import tenant_for
 
 pytestmark = pytest.mark.slow
 
