@@ -43,9 +43,9 @@ class Journal:
 
         head = [line for message in turn.head for line in message.text.splitlines()]
         same_words = digest(turn.cache_key, *head, *sorted(tool.meaning for tool in turn.tools))
-        self._own = (
-            digest("session", turn.user, turn.session) if turn.session else digest(turn.user, same_words)
-        )
+        # Which end user's name has a suffix depends on who came first, and so on restarts.
+        session = turn.session.removesuffix(turn.end_user.suffixed(""))
+        self._own = digest("session", turn.user, session) if session else digest(turn.user, same_words)
         self._secret = digest("secret", turn.conversation.secret)
         # The links hold the calls' ids. This owner says that one of them was found to be ours.
         self._by_call = digest("call", turn.user)
@@ -53,8 +53,10 @@ class Journal:
         self._ids = [self._by_call, *cited]
         self._proven = {owner for owner, reply in cited.items() if reply in issued}
         self._note_calls(turn.history, issued)
-        # Read and never written: the owners of the first release that hold the same proof.
+        # Read and never written: the owners of earlier releases that hold the same proof.
         self._former = [b"", digest(turn.session) if turn.session else digest(*head)]
+        if session:
+            self._former.append(digest("session", turn.user, f"{session}~{digest(turn.user).hex()[:16]}"))
 
     def load(self) -> tuple[tuple[Message, ...], int]:
         """The latest window, and how many of the client's messages it covers."""

@@ -34,7 +34,7 @@ LISTED = {
     "chat": "name",
     "responses": """allowed_callers annotations async caller description encrypted_content name namespace
         output_schema phase reasoning status summary""",
-    "messages": """allowed_callers caller citations data encrypted_content input_examples reasoning status
+    "messages": """allowed_callers caller citations data encrypted_content input_examples reasoning
         tool_changes toolset_name transformations""",
 }
 

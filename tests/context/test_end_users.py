@@ -6,7 +6,7 @@ from support.reducing import Reducing, call
 
 from warmline.server.context.workspace.visible import VisibleFiles
 from warmline.server.serving.names import Names
-from warmline.server.turn import Ambiguous, RequestError
+from warmline.server.turn import Ambiguous, Message, RequestError
 from warmline.server.users import NOBODY, EndUser
 
 ALICE, BOB = EndUser.of(["alice"]), EndUser.of(["bob"])
@@ -112,3 +112,18 @@ def test_a_user_of_claude_code_is_the_same_in_each_session(form):
 def test_each_protocol_names_a_user_alike():
     named = chat(HELLO, user="alice"), chat(HELLO, safety_identifier="alice")
     assert {one.end_user for one in (*named, anthropic(HELLO, metadata={"user_id": "alice"}))} == {ALICE}
+
+
+def test_a_steering_message_outlasts_a_restart_after_which_another_user_comes_first(tmp_path):
+    agent = Reducing(tmp_path, enabled=False)
+
+    def serve(user, *texts, steer=None):
+        agent.fields = {"name": "chat", "end_user": user, "user": user.key}
+        return agent.serve(*(Message("assistant", (text,)) for text in texts), steer=steer)
+
+    serve(ALICE, "Hello.")
+    agent.engine.reason = "length"
+    agent.history += [serve(BOB, "Begun.", steer="Skip the tests."), Message("user", ("Go on.",))]
+    agent.restart()
+    serve(BOB, "Done.")
+    assert "Skip the tests." in agent.served[-1].text
