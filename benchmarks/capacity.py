@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,8 @@ class Crowd(Simulation):
 
     @staticmethod
     def _duration(trace: Trace, setup: Setup) -> float:
-        return sum(turn.pause_s + turn.output * setup.hardware.step_s(1, 0, turn.prompt) for turn in trace)
+        step_s = setup.hardware.step_s
+        return sum(turn.pause_s + turn.output * step_s([(turn.prompt - 1, turn.prompt)]) for turn in trace)
 
     def run(self) -> Figures:
         figures = super().run()
@@ -51,8 +53,8 @@ class Crowd(Simulation):
         shared, own = turn.shared // BLOCK, b"%d " % number
         return turn.hashes[:shared] + [own + block for block in turn.hashes[shared:]]
 
-    def _answered(self, wait: float) -> None:
-        super()._answered(wait)
+    def _answered(self, request: Any, wait: float) -> None:
+        super()._answered(request, wait)
         self._may_be_late -= wait > self._target_s
         if self._may_be_late < 0:
             raise _TooSlow

@@ -2,15 +2,34 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _GIB = 1 << 30
-_STEP_S = 1e-3
+_LAYER_S = 22e-6  # that a layer's small kernels take, however little there is to do
+_STEP_S = 1e-3  # a guess, for what no measurement covers: inputs, writing the cache, sampling, gaps
+_PADDING = 48  # tokens of context that a decoding request costs beyond its own
 _MEMORY_SHARE, _ACTIVATION_BYTES = 0.9, 2 * _GIB
-_ARITHMETIC_SHARE, _READING_SHARE = 0.5, 0.9  # of a card's peaks, that kernels reach
 _BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4.25}  # of formats whose config doesn't say
 _WITH_HISTORY = ("full_attention", "attention", "global_attention")
+
+
+class Kernels(NamedTuple):
+    """How well vLLM's kernels use a card. The shares are of its peaks, fitted to measured kernels."""
+
+    dense_reading: float
+    dense_arithmetic: float
+    attention_reading: float
+    attention_arithmetic: float
+    mixed: float  # times as long that decoding's attention takes in a step that also prefills
+    least_chunk: int  # tokens: a shorter prefill's attention takes as long, since it can't fill the card
+
+
+_HOPPER = Kernels(0.76, 0.75, 0.86, 0.59, 1, 1)  # of an H100. Mixed steps were not measured on it
+_ADA = Kernels(0.89, 0.93, 0.91, 0.75, 2.8, 256)  # of an RTX 4090
+_BLACKWELL = Kernels(0.77, 0.72, 0.81, 0.43, 1.7, 256)  # of an RTX PRO 6000
+_UNKNOWN = Kernels(0.77, 0.75, 0.86, 0.59, 1.7, 256)  # the middle one of each
 
 
 class Card(NamedTuple):
@@ -19,60 +38,84 @@ class Card(NamedTuple):
     gib: float
     teraflops: float  # dense, in 16 bits
     gb_a_second: float
+    kernels: Kernels = _UNKNOWN
 
 
 CARDS = {
     "A10G": Card(22.5, 70, 600),
     "A100-40GB": Card(40, 312, 1555),
     "A100": Card(80, 312, 2039),
-    "H100-PCIe": Card(80, 756, 2000),
-    "H100": Card(80, 989, 3350),
-    "H200": Card(140, 989, 4800),
-    "B200": Card(179, 2250, 7700),
+    "H100-PCIe": Card(80, 756, 2000, _HOPPER),
+    "H100": Card(80, 989, 3350, _HOPPER),
+    "H200": Card(140, 989, 4800, _HOPPER),
+    "B200": Card(179, 2250, 7700, _HOPPER),
     "L4": Card(22.5, 121, 300),
     "L40S": Card(45, 362, 864),
-    "RTX-3090": Card(24, 71, 936),
-    "RTX-4090": Card(24, 165, 1008),
-    "RTX-5090": Card(32, 209, 1792),
+    "RTX-3090": Card(24, 71, 936, _ADA),
+    "RTX-4090": Card(24, 165, 1008, _ADA),
+    "RTX-5090": Card(32, 209, 1792, _ADA),
+    "RTX-PRO-6000": Card(96, 504, 1792, _BLACKWELL),
 }
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a step costs. The defaults are an 8B model's on an H100."""
+    """What a step costs. The defaults are Llama 3.1 8B's on an H100."""
 
-    flops: float = 5e14  # in a second
-    bytes_a_second: float = 3e12
-    flops_a_token: float = 16e9
+    card: Card = CARDS["H100"]
+    count: int = 1  # of cards
+    layers: int = 32
+    flops_a_token: float = 13.96e9
+    flops_sampled: float = 1.05e9  # for a request's logits
     flops_attended: float = 524_288  # for each earlier token that a token attends to
-    weight_bytes: float = 16e9  # but for the experts'
+    weight_bytes: float = 16.06e9  # but for the experts'
+    unread_bytes: float = 1.05e9  # of those: the table of input embeddings
     expert_bytes: float = 0
     expert_share: float = 1  # of the experts, that one token uses
     token_bytes: float = 128 << 10
     window_bytes: float = 0  # that a conversation holds in sliding-window layers
     kv_tokens: int = 430_000
 
-    def step_s(self, tokens: int, attended: float, context: float) -> float:
-        """The longer of a step's arithmetic and its reads."""
-        flops = tokens * self.flops_a_token + attended * self.flops_attended
+    def step_s(self, spans: Sequence[tuple[int, int]]) -> float:
+        """`spans` has the first token and the end of what each request computes in the step.
+
+        Kernels run one after another, so their times add up: no prefill hides behind decoding's attention.
+        """
+        own = self.card.kernels
+        flops, reads = self.count * self.card.teraflops * 1e12, self.count * self.card.gb_a_second * 1e9
+        tokens = sum([end - start for start, end in spans])
         experts = self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
-        read = self.weight_bytes + experts + self.token_bytes * context
-        return _STEP_S + max(flops / self.flops, read / self.bytes_a_second)
+        reading = (self.weight_bytes - self.unread_bytes + experts) / reads / own.dense_reading
+        work = tokens * self.flops_a_token + len(spans) * self.flops_sampled
+        dense = math.hypot(reading, work / flops / own.dense_arithmetic)  # a little over the longer
+
+        context_s = self.token_bytes / reads / own.attention_reading
+        attended_s = self.flops_attended / flops / own.attention_arithmetic
+        decoding = context_s * sum([end + _PADDING for start, end in spans if end - start == 1])
+        prefills = [
+            max(attended_s * max(end - start, own.least_chunk) * (start + end) / 2, context_s * end)
+            for start, end in (spans if tokens > len(spans) else ())
+            if end - start > 1
+        ]
+        attention = decoding * (own.mixed if prefills else 1) + sum(prefills)
+        return _STEP_S + self.layers * _LAYER_S + dense + attention
 
 
 def card_named(name: str) -> Card:
     """A name in any spelling, or the three figures. Raises ValueError."""
     if re.fullmatch(r"\d+(\.\d+)?(, *\d+(\.\d+)?){2}", name):
-        card = Card(*map(float, name.split(",")))
-        if all(0 < figure < math.inf for figure in card):
-            return card
+        gib, teraflops, gb_a_second = figures = [float(figure) for figure in name.split(",")]
+        if all(0 < figure < math.inf for figure in figures):
+            return Card(gib, teraflops, gb_a_second)
     if known := {_bare(own): card for own, card in CARDS.items()}.get(_bare(name)):
         return known
     raise ValueError(f"the card {name!r} is none of {', '.join(CARDS)}. Give any other as GIB,TFLOPS,GB/S")
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"nvidia|geforce|rtx|sxm\d?|hbm3|80gb|[\W_]", "", name.lower())
+    return re.sub(
+        r"nvidia|geforce|rtx|sxm\d?|hbm3|80gb|blackwell|workstation|edition|[\W_]", "", name.lower()
+    )
 
 
 def hardware_for(model: str | None, card: Card, count: int) -> Hardware:
@@ -88,12 +131,7 @@ def hardware_for(model: str | None, card: Card, count: int) -> Hardware:
         raise ValueError(
             f"weights of {weights / _GIB:.0f} GiB leave no room in {count * card.gib:g} GiB. Try --gpus"
         )
-    return Hardware(
-        **sizes,
-        flops=count * card.teraflops * 1e12 * _ARITHMETIC_SHARE,
-        bytes_a_second=count * card.gb_a_second * 1e9 * _READING_SHARE,
-        kv_tokens=int(room / own.token_bytes),
-    )
+    return Hardware(card, count, **sizes, kv_tokens=int(room / own.token_bytes))
 
 
 def _sizes(model: str, count: int) -> dict[str, Any]:
@@ -121,9 +159,12 @@ def _sizes(model: str, count: int) -> dict[str, Any]:
     full = [one for kind, one in layers if kind in _WITH_HISTORY] or [one for _, one in layers]
     sliding = [one for kind, one in layers if kind == "sliding_attention"]
     return {
-        "flops_a_token": 2 * (dense + experts * share + embedding),
+        "layers": len(kinds),
+        "flops_a_token": 2 * (dense + experts * share),
+        "flops_sampled": 2 * embedding,
         "flops_attended": sum(4 * one.num_attention_heads * _width(one) for one in full),
         "weight_bytes": dense * (16 if bits == _BITS["mxfp4"] else bits) / 8 + 2 * tables * embedding,
+        "unread_bytes": 2 * (tables - 1) * embedding,
         "expert_bytes": experts * bits / 8,
         "expert_share": share,
         "token_bytes": sum(_token_bytes(one, count) for one in full),

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
+from rich.table import Table
 
 from warmline.benchmarks import simulated
 from warmline.benchmarks.arguments import NO_PLOT, can_plot, positive, seconds, show
@@ -23,9 +24,19 @@ from warmline.benchmarks.recorded_traces import traffic_of
 from warmline.benchmarks.traces import BLOCK, Figures, Setup, Trace, Traffic, least_cache, read_traces
 from warmline.scheduler.settings import Settings
 
-POLICIES = ("stock", "best_cap", "small_steps", "longest_prefix", "cache_aware", "warmline", "unlimited")
+POLICIES = (
+    "stock",
+    "best_cap",
+    "small_steps",
+    "small_chunks",
+    "longest_prefix",
+    "cache_aware",
+    "warmline",
+    "unlimited",
+)
 _CAPS = (0.8, 1.1, 1.5, 2.0)  # times as many conversations as fit in the cache
-_STEPS = (256, 512)  # tokens: stock, too, can hide prefill behind decoding
+_STEPS = (256, 512)  # for --max-num-batched-tokens
+_CHUNKS = (512, 2048)  # for --long-prefill-token-threshold
 _WINDOWS = (8, 32)  # waiting requests that vLLM's cache-aware admission sorts
 _TARGET_S = 5.0
 
@@ -38,39 +49,52 @@ def run(argv: Sequence[str]) -> None:
         parser.error(
             "--first-token finds the number of agents, so it takes no --conversations, --policies or --sweep"
         )
+    if bool(args.run) == bool(args.traces):
+        parser.error("give either a PATH of traces or --run DIR")
+    if args.run and (compares or args.first_token is not None or args.cpu_tokens or not args.gpu):
+        parser.error("--run needs --gpu, and takes only --model, --kv-tokens and --json besides")
     if args.sweep and not can_plot():
         parser.error(NO_PLOT)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:
-        cost = Hardware()
-        if args.model or args.gpu or args.gpus > 1:
-            cost = hardware_for(args.model, card_named(args.gpu or "H100"), args.gpus)
-        traces = _traces(args)
-        stock = Setup(
-            "stock",
-            args.conversations or 32,
-            args.kv_tokens or cost.kv_tokens,
-            settings=Settings(max_wait_s=args.max_wait),
-            hardware=cost,
-        )
-        if args.first_token is not None or (traces.ours is not traces.stock and not compares):
-            target = _TARGET_S if args.first_token is None else args.first_token
-            results = _capacities(
-                traces, replace(stock, cpu_tokens=args.cpu_tokens or 0), target, args.percentile
-            )
-            table = simulated.capacities(results, stock, target, args.percentile)
-        else:
-            runs = _sweep(traces.stock, stock) if args.sweep else _baselines(traces.stock, stock, args)
-            table = simulated.comparison(results := _best(traces, runs))
-            if args.sweep:
-                simulated.plot(results, args.sweep)
+        results, table = _replayed(args) if args.run else _simulated(args, bool(compares))
     except (OSError, ValueError) as error:
         raise SystemExit(f"warmline: {error}") from None
     if args.json:
         print(json.dumps(results, indent=2))
     else:
         show(table)
+
+
+def _replayed(args: argparse.Namespace) -> tuple[dict[str, Figures], Table]:
+    with redirect_stdout(sys.stderr):
+        from warmline.benchmarks.measured_run import MeasuredRun
+
+        run = MeasuredRun.read(args.run)
+        count = run.meta.engine_kwargs.tensor_parallel_size
+        cost = hardware_for(args.model or run.model, card_named(args.gpu), count)
+        results = run.compared(cost, args.kv_tokens or cost.kv_tokens)
+    return results, simulated.beside_measured(results)
+
+
+def _simulated(args: argparse.Namespace, compares: bool) -> tuple[dict[str, Figures], Table]:
+    cost = Hardware()
+    if args.model or args.gpu or args.gpus > 1:
+        cost = hardware_for(args.model, card_named(args.gpu or "H100"), args.gpus)
+    traces, size = _traces(args), args.kv_tokens or cost.kv_tokens
+    settings = Settings(max_wait_s=args.max_wait)
+    stock = Setup("stock", args.conversations or 32, size, settings=settings, hardware=cost)
+    if args.first_token is not None or (traces.ours is not traces.stock and not compares):
+        target = _TARGET_S if args.first_token is None else args.first_token
+        stock = replace(stock, cpu_tokens=args.cpu_tokens or 0)
+        results = _capacities(traces, stock, target, args.percentile)
+        return results, simulated.capacities(results, stock, target, args.percentile)
+    runs = _sweep(traces.stock, stock) if args.sweep else _baselines(traces.stock, stock, args)
+    results = _best(traces, runs)
+    if args.sweep:
+        simulated.plot(results, args.sweep)
+    return results, simulated.comparison(results)
 
 
 def _traces(args: argparse.Namespace) -> Traffic:
@@ -90,7 +114,14 @@ def _traces(args: argparse.Namespace) -> Traffic:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warmline simulate", description=__doc__)
     add = parser.add_argument
-    add("traces", type=Path, metavar="PATH", help="a folder of traces (.json), or recordings (.jsonl)")
+    add(
+        "traces",
+        type=Path,
+        nargs="?",
+        metavar="PATH",
+        help="a folder of traces (.json), or recordings (.jsonl)",
+    )
+    add("--run", type=Path, metavar="DIR", help="replay a measured run, and set the two side by side")
     add("--model", help="a name on Hugging Face, or a folder; no weights are loaded (an 8B model)")
     add("--gpu", metavar="NAME", help=f"{', '.join(CARDS)}, or GIB,TFLOPS,GB/S (H100)")
     add("--gpus", type=positive, default=1, help="that the model is split over (1)")
@@ -141,6 +172,7 @@ def _baselines(traces: Sequence[Trace], stock: Setup, args: argparse.Namespace) 
         "stock": [stock],
         "best_cap": [replace(stock, cap=cap) for cap in caps],
         "small_steps": [replace(stock, step_tokens=tokens) for tokens in _STEPS],
+        "small_chunks": [replace(stock, chunk=tokens) for tokens in _CHUNKS],
         "longest_prefix": [replace(stock, policy="longest_prefix")],
         "cache_aware": [replace(stock, policy="cache_aware", window=window) for window in _WINDOWS],
         "warmline": [replace(stock, policy="warmline")],

@@ -16,7 +16,8 @@ def capacities(results: dict[str, Figures], setup: Setup, target_s: float, perce
         f"first token p50 / p{percentile} / worst (s)",
         "turns an hour",
     )
-    grid = Table(f"simulated, with a cache of {setup.kv_tokens:,} tokens", *headings, box=box.MARKDOWN)
+    tier = f", and {setup.cpu_tokens:,} in RAM" if setup.cpu_tokens else ""
+    grid = Table(f"simulated, with a cache of {setup.kv_tokens:,} tokens{tier}", *headings, box=box.MARKDOWN)
     for name, own in results.items():
         grid.add_row(
             name,
@@ -49,6 +50,15 @@ def comparison(results: dict[str, Figures]) -> Table:
             f"{own['prefill_tokens'] / 1e6:.1f}M",
             f"{own['ttft_p50_s']:.1f} / {own['ttft_p99_s']:.0f} / {own['ttft_max_s']:.0f}",
         )
+    return grid
+
+
+def beside_measured(results: dict[str, Figures]) -> Table:
+    grid = Table("", "measured", "simulated", "error", box=box.MARKDOWN)
+    titles = {"makespan_s": "makespan (s)", "ttft_mean_s": "first token, mean (s)"}
+    for key, title in (titles | {"tpot_mean_ms": "time a token, mean (ms)"}).items():
+        real, ours = results["measured"][key], results["simulated"][key]
+        grid.add_row(title, f"{real:,.2f}", f"{ours:,.2f}", f"{ours / real - 1:+.1%}" if real else "")
     return grid
 
 

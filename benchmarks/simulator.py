@@ -11,7 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 
 from warmline.benchmarks.cpu_tier import CpuTier
-from warmline.benchmarks.traces import BLOCK, Setup, Trace, TraceTurn
+from warmline.benchmarks.traces import Setup, Trace, TraceTurn
 from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
 from warmline.scheduler.adapter import WarmlineScheduler
 from warmline.scheduler.hints import Hints
@@ -69,8 +69,9 @@ class Simulation:
         kind: Any = SCHEDULERS[setup.policy]
         if setup.policy == "warmline":
             kind = partial(kind, settings=setup.settings, clock=lambda: self.now)
+        options = {"max_num_seqs": setup.requests, "long_prefill_token_threshold": setup.chunk}
         self._scheduler = make_scheduler(
-            kind, [attention(BLOCK)], setup.kv_tokens // BLOCK, setup.step_tokens
+            kind, [attention(setup.block)], setup.kv_tokens // setup.block, setup.step_tokens, **options
         )
         if setup.window:
             self._scheduler.window = setup.window
@@ -125,13 +126,13 @@ class Simulation:
     def _hashes(self, number: int, turn: TraceTurn) -> list[bytes]:
         return turn.hashes
 
-    def _answered(self, wait: float) -> None:
+    def _answered(self, request: Any, wait: float) -> None:
         self._waits.append(wait)
 
     def _send(self, number: int, index: int, since: float) -> None:
         turn, name = self._traces[number][index], f"{number}/{index}"
         hashes, hints = self._hashes(number, turn), self._hints(number, index)
-        request = make_request(name, turn.prompt, turn.output, hashes, BLOCK, hints)
+        request = make_request(name, turn.prompt, turn.output, hashes, self._setup.block, hints)
         request.calls = turn.calls
         self._active[name], self._unanswered[name] = (number, index), since
         self._scheduler.add_request(request)
@@ -169,20 +170,19 @@ class Simulation:
         scheduler.update_from_output(step, output)
         for request in requests:
             if request.num_output_tokens and request.request_id in self._unanswered:
-                self._answered(self.now - self._unanswered.pop(request.request_id))
+                self._answered(request, self.now - self._unanswered.pop(request.request_id))
             if request.is_finished():
                 self._finish(request)
 
     def _seconds(self, requests: Sequence[Any], step: Any) -> float:
-        attended = context = 0.0
+        spans = []
         for request in requests:
             end = request.num_computed_tokens
             start = end - step.num_scheduled_tokens[request.request_id]
             if end - start > 1 or end <= request.num_prompt_tokens:
                 self._prefilled += end - start
-            attended += (end - start) * (start + end) / 2
-            context += end
-        return self._setup.hardware.step_s(step.total_num_scheduled_tokens, attended, context)
+            spans.append((start, end))
+        return self._setup.hardware.step_s(spans)
 
     def _finish(self, request: Any) -> None:
         number, index = self._active.pop(request.request_id)

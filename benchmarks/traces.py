@@ -66,6 +66,9 @@ class Setup:
     kv_tokens: int
     cap: int | None = None  # conversations let in; the others wait for one of them to end
     step_tokens: int = 8192
+    chunk: int = 0  # the most tokens of one prefill in a step, if there is a limit
+    requests: int = 256  # in a step
+    block: int = BLOCK
     cpu_tokens: int = 0
     settings: Settings = field(default_factory=Settings)
     window: int | None = None  # of cache-aware admission

@@ -1,6 +1,7 @@
 """Sizes from a model's config, traces from a recording, and the number of agents that fit."""
 
 import json
+from dataclasses import astuple
 
 import pytest
 from support.models import GRANITE
@@ -18,6 +19,7 @@ LLAMA_8B = {"model_type": "llama", "num_key_value_heads": 8, "intermediate_size"
         ("NVIDIA H100 80GB HBM3", CARDS["H100"]),
         ("NVIDIA A100-SXM4-40GB", CARDS["A100-40GB"]),
         ("NVIDIA GeForce RTX 4090", CARDS["RTX-4090"]),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", CARDS["RTX-PRO-6000"]),
         ("96, 500,1792.5", Card(96, 500, 1792.5)),
     ],
 )
@@ -43,15 +45,15 @@ def sized(tmp_path):
 @pytest.mark.slow
 def test_sizes_are_those_that_the_models_makers_give(sized):
     """transformers' defaults for these types are Mixtral 8x7B, DeepSeek V3 and gpt-oss-120b."""
-    assert vars(sized(LLAMA_8B)) == pytest.approx(vars(Hardware()), rel=0.07)
+    assert astuple(sized(LLAMA_8B))[1:] == pytest.approx(astuple(Hardware())[1:], rel=0.07)
     assert sized(LLAMA_8B | {"quantization_config": {"bits": 4}}).weight_bytes == pytest.approx(
         5.6e9, rel=0.03
     )
 
     mixtral = sized({"model_type": "mixtral"}, 2)
     assert (mixtral.weight_bytes + mixtral.expert_bytes) / 2 == pytest.approx(46.7e9, rel=0.01)
-    assert mixtral.flops_a_token / 2 == pytest.approx(12.9e9, rel=0.02)
-    assert 3 * mixtral.step_s(1, 0, 0) < mixtral.step_s(32, 0, 0) + 0.002
+    assert (mixtral.flops_a_token + mixtral.flops_sampled) / 2 == pytest.approx(12.9e9, rel=0.02)
+    assert 3 * mixtral.step_s([(0, 1)]) < mixtral.step_s([(0, 1)] * 32) + 0.002
 
     deepseek = sized({"model_type": "deepseek_v3", "quantization_config": {"quant_method": "fp8"}}, 8, "H200")
     assert deepseek.weight_bytes + deepseek.expert_bytes == pytest.approx(671e9, rel=0.01)

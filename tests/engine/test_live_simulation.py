@@ -37,13 +37,12 @@ def test_the_simulator_prefills_what_the_live_engine_does(start, random_model, t
             order.append((number, index))
             super()._send(number, index, since)
 
-    monkeypatch.setattr(simulator, "BLOCK", BLOCK)
     monkeypatch.setattr(ReturnEstimator, "hold_s", lambda *_: 0)
     (tmp_path / "sitecustomize.py").write_text(NO_HOLDS)
     made = workloads.generated(len(PAUSES), 7, 700, 2500, "simulated")
     with start(random_model, *FLAGS.split(), under=["env", f"PYTHONPATH={tmp_path}"]) as client:
         traces = [trace(client, steps, pause) for steps, pause in zip(made, PAUSES, strict=True)]
-        simulated = Watched(traces, Setup("warmline", len(made), POOL)).run()["prefill_tokens"]
+        simulated = Watched(traces, Setup("warmline", len(made), POOL, block=BLOCK)).run()["prefill_tokens"]
         live = 0
         for number, index in order:
             step = made[number][index]
