@@ -29,10 +29,7 @@ class Pacing:
         self._drafts.forget(request.request_id)
 
     def begin_step(self, is_shielding: bool, is_full: bool) -> int:
-        """The most that one prefill gets of this step, or 0 for no limit.
-
-        Decoding waits for memory and prefill for arithmetic, so a small chunk rides along almost free.
-        """
+        """The most that one prefill gets of this step, or 0 for no limit."""
         own = self._scheduler
         self._context = sum([request.num_computed_tokens for request in own.running])
         if not (is_shielding and own.scheduler_config.enable_chunked_prefill):

@@ -186,9 +186,13 @@ class Tool:
     deferred: bool = False  # defined in mid-history, so not part of the head
 
     @cached_property
+    def schema_text(self) -> str:
+        return json.dumps(self.parameters, sort_keys=True)
+
+    @cached_property
     def meaning(self) -> bytes:
         """The same in any key order."""
-        return digest(self.name, self.description or "", json.dumps(self.parameters, sort_keys=True))
+        return digest(self.name, self.description or "", self.schema_text)
 
     def definition(self) -> Json:
         """As vLLM hands it to a chat template."""

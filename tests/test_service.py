@@ -79,6 +79,14 @@ def test_forgetting_reaches_every_store_and_the_engine(tmp_path):
         service.conversations.fork_point("", "c", None)
 
 
+@pytest.mark.parametrize("field", ["sampling", "template_options", "compare_with"])
+def test_a_fork_point_counts_all_that_it_keeps(tmp_path, field):
+    agent, text = Reducing(tmp_path, enabled=False), "x" * 2_000_000
+    agent.fields = {"name": "c", field: text if field == "compare_with" else {"any": text}}
+    agent.step("ok")
+    assert agent.service.conversations.fork_point("", "c", None).size > len(text)
+
+
 def test_the_docs_name_every_kind_of_change():
     docs = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
     assert [kind for kind in ChangeKind if f"`{kind}`" not in docs] == []

@@ -47,6 +47,7 @@ logger = logging.getLogger("vllm.warmline")
 # Fields of vLLM's that ask it to make the prompt in its own way.
 _OWN_PROMPT = "chat_template echo truncate_prompt_tokens add_special_tokens return_prompt_text".split()
 _OWN_PROMPT += ["mm_processor_kwargs", "media_io_kwargs"]
+_FETCHED = 256 << 20  # characters of base64, for one request
 _WORTH_PREFILLING = 512  # tokens that the next turn would lose
 _ANSWER_TOKENS, _THOUGHT_TOKENS = 48, 512  # for a case of the measuring
 
@@ -83,6 +84,8 @@ class LocalBackend:
         ):
             try:
                 if url not in fetched and (data := await self._engine.fetch(url)):
+                    if len(data) + sum(map(len, fetched.values())) > _FETCHED:
+                        raise RequestError(f"the request's links lead to over {_FETCHED * 3 >> 22} MB in all")
                     fetched[url] = data
                 if image := await self._engine.image(fetched.get(url, url), turn.tenant):
                     images[url] = image

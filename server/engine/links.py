@@ -48,11 +48,20 @@ class Links:
         return await on(_THREADS, partial(self.get_bytes, url, **options))
 
     def get_bytes(
-        self, url: str, timeout: float | None, allow_redirects: bool, max_bytes: int | None = None, **_: Any
+        self,
+        url: str,
+        timeout: float | None,
+        allow_redirects: bool,
+        max_bytes: int | None = None,
+        **more: Any,
     ) -> bytes:
+        """vLLM 0.36 also gives a `request_budget`, for all of a request's links."""
         try:
-            most = max_bytes or envs.VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB << 20
-            return self._get(httpx.URL(url.strip()), timeout or 30, _REDIRECTS * allow_redirects, most)
+            most = min(filter(None, [max_bytes, max(envs.VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB, 0) << 20, 1 << 32]))
+            data = self._get(httpx.URL(url.strip()), timeout or 30, _REDIRECTS * allow_redirects, most)
+            if budget := more.get("request_budget"):
+                budget.charge(len(data))
+            return data
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             cause = str(error) or type(error).__name__
             raise VLLMValidationError(
@@ -64,7 +73,7 @@ class Links:
         # A name could lead elsewhere when it is looked up again. Over TLS, the certificate rules that out.
         address = self._address(url)
         target = url.copy_with(host=address) if url.scheme == "http" else url
-        headers = {"host": url.netloc.decode(), "accept-encoding": "identity"}
+        headers = {"host": url.netloc.decode(), "accept-encoding": "identity", "user-agent": "Warmline"}
         with httpx.stream("GET", target, headers=headers, timeout=seconds, verify=_trusted()) as response:
             if response.has_redirect_location and redirects:
                 return self._get(url.join(response.headers["location"]), seconds, redirects - 1, most)

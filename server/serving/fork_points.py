@@ -1,12 +1,12 @@
 """Each conversation's latest turn, for forks to start from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
 from warmline.kernels.lazy import cached_property
 from warmline.server.context.tools import ServerTools
-from warmline.server.turn import Message, Turn
+from warmline.server.turn import Briefing, Message, Turn
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,10 @@ class ForkPoint:
         texts += sum(len(repr(part)) for message in messages for part in (*message.calls, *message.media))
         texts += sum(len(message.name) + len(message.call_id) for message in messages)
         texts += sum(map(len, turn.fetched.values()))
-        texts += len(repr((turn.tools, turn.sampling, turn.template_options, turn.cited, turn.changes)))
-        return 4000 + 1000 * len(messages) + 4000 * len(turn.tools) + 2 * texts
+        texts += sum(len(tool.description or "") + 3 * len(tool.schema_text) for tool in turn.tools)
+        rest = replace(turn, messages=(), tools=(), briefing=Briefing(), images={}, fetched={})
+        texts += len(repr(rest))  # whatever else a client can fill
+        return 4000 + 1000 * len(messages) + 1000 * len(turn.tools) + 2 * texts
 
 
 class ForkPoints:
