@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import pairwise
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import PlannerSettings
@@ -132,10 +133,8 @@ class Planner:
         if turn.prefix == "off":
             script = Script(turn.head, turn.history, (), request.head.tools, options, view.born)
             return self._prompter.plain(turn, script, counting)
-        switch = self._keeping_reasoning(turn)
-        script = Script(
-            view.shown.system, draft.history, view.notes, view.shown.tools, options | switch, view.born
-        )
+        switch, history = self._keeping_reasoning(turn, draft.history)
+        script = Script(view.shown.system, history, view.notes, view.shown.tools, options | switch, view.born)
         reply = None
         if parent and (written := parent.reply(turn.history)).is_whole:
             returned = [one.meaning for one in turn.history[parent.length : parent.length + 1]]
@@ -149,14 +148,26 @@ class Planner:
             prompt, changes=[*(Change(ChangeKind.REASONING_KEPT, key) for key in switch), *prompt.changes]
         )
 
-    def _keeping_reasoning(self, turn: Turn) -> dict[str, bool]:
-        """In a tool loop some templates write a thought's tags even if no reasoning comes back."""
-        if turn.prefix != "stable" or not (switch := self.traits.reasoning_switch):
-            return {}
-        asked = max((at for at, one in enumerate(turn.history) if one.role == "user"), default=0)
-        has_empty = self.traits.shows_empty_thoughts and any(one.calls for one in turn.history[:asked])
-        has_any = has_empty or any(one.reasoning for one in turn.history)
-        return {key: value for key, value in switch.items() if has_any and key not in turn.template_options}
+    def _keeping_reasoning(
+        self, turn: Turn, history: tuple[Message, ...]
+    ) -> tuple[dict[str, bool], tuple[Message, ...]]:
+        """The template's switch, if it is to be set, and the history to render with it."""
+        switch = {
+            key: on for key, on in self.traits.reasoning_switch.items() if key not in turn.template_options
+        }
+        if not switch:
+            return {}, history
+        asked = max((at for at, one in enumerate(history) if one.role == "user"), default=0)
+        if turn.prefix == "stable":  # in a loop, some templates write a thought's tags even with none in them
+            has_empty = self.traits.shows_empty_thoughts and any(one.calls for one in history[:asked])
+            return switch if has_empty or any(one.reasoning for one in history) else {}, history
+        # A steering message that the template takes only as a user's would drop the thought that it stops.
+        if self.traits.later_system or not any(
+            reply.role == "assistant" and one.change == ChangeKind.STEERED
+            for reply, one in pairwise(history[asked:])
+        ):
+            return {}, history
+        return switch, (*(replace(one, reasoning="") for one in history[:asked]), *history[asked:])
 
     def cue(self, turn: Turn) -> str:
         """How the prompt of a turn with no plan ends, as far as its text alone can tell."""

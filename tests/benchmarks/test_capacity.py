@@ -78,6 +78,7 @@ def recording(tmp_path):
         lines.append(line | {"body": {"messages": [system, *history], "session_id": "a"}})
         history = [*history, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "More."}]
     text = "\ufeff" + "\r\n\r\n".join(map(json.dumps, lines))
+    (tmp_path / "stable.toml").write_text('prefix = "stable"')
     (file := tmp_path / "Traffic.JSONL").write_text(text, newline="")
     return file
 
@@ -86,7 +87,7 @@ def recording(tmp_path):
 def test_a_recording_becomes_each_servers_own_prompts(recording):
     from warmline.benchmarks.recorded_traces import traffic_of
 
-    (stock,), (ours,) = traffic_of([recording], GRANITE, None)
+    (stock,), (ours,) = traffic_of([recording], GRANITE, recording.with_name("stable.toml"))
     assert [(turn.pause_s, turn.output) for turn in stock] == [(0, 5), *[(2, 5)] * 9]
     assert [turn.parent for turn in ours] == [None, *range(9)] and 0 < ours[0].shared < 30
     assert stock[8].hashes[100] != stock[9].hashes[100] and ours[8].hashes[100] == ours[9].hashes[100]
@@ -94,7 +95,9 @@ def test_a_recording_becomes_each_servers_own_prompts(recording):
 
 @pytest.mark.slow
 def test_more_agents_fit_when_their_prefix_is_kept(recording, capsys):
-    flags = f"--model {GRANITE} --gpu 24,20,300 --first-token 2 --json"
+    flags = (
+        f"--model {GRANITE} --gpu 24,20,300 --first-token 2 --json --config {recording.parent}/stable.toml"
+    )
     cli.main(["simulate", str(recording), *flags.split()])
     stock, ours = json.loads(capsys.readouterr().out).values()
     assert ours["agents"] > 2 * stock["agents"] > 0 and max(ours["ttft_s"], stock["ttft_s"]) <= 2

@@ -303,7 +303,7 @@ def test_an_agent_goes_on_in_the_folder_that_its_call_moved_it_to(url):
     """At the defaults, on a server that has seen this agent and on one that hasn't."""
     import agents
 
-    def run():
+    async def run():
         state = {"folder": "/srv/alpha", "minute": 0, "listed": []}
 
         def change_folder(path: str) -> str:
@@ -329,13 +329,13 @@ def test_an_agent_goes_on_in_the_folder_that_its_call_moved_it_to(url):
             model_settings=agents.ModelSettings(temperature=0, max_tokens=60, parallel_tool_calls=False),
             tools=[*map(agents.function_tool, (change_folder, list_files))],
         )
-        first = asyncio.run(agents.Runner.run(agent, "Change the folder to /srv/beta."))
+        first = await agents.Runner.run(agent, "Change the folder to /srv/beta.")
         asked = {"role": "user", "content": "List the files in the current folder."}
-        asyncio.run(agents.Runner.run(agent, [*first.to_input_list(), asked]))
+        await agents.Runner.run(agent, [*first.to_input_list(), asked])
         return state["listed"]
 
     agents.set_tracing_disabled(True)
-    assert run() == run() == ["/srv/beta"]
+    assert asyncio.run(run()) == asyncio.run(run()) == ["/srv/beta"]
 
 
 def test_the_measuring_refuses_a_note_before_the_call_and_accepts_no_change(client, monkeypatch):

@@ -37,7 +37,7 @@ def replicas(tmp_path_factory, random_model):
     for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m Test"):
         run(f"git {command}", cwd=source)
     run("uv build --wheel --out-dir . source")
-    (folder / "shared.toml").write_text("store.shared = true")
+    (folder / "shared.toml").write_text('prefix = "stable"\nstore.shared = true')
     shutil.copy(ROOT / "overrides.txt", folder)
     origins = {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{source.as_uri()}"}
     with ExitStack() as stack:

@@ -126,7 +126,9 @@ def test_a_hidden_step_is_marked_and_counts_in_the_wait(page, client):
     expect(page.locator("main")).to_contain_text("A hidden step: it called")
     page.get_by_role("link", name="Next turn").click()
     expect(region(page, "What the client waited for")).to_contain_text("hidden steps")
-    expect(page.locator("mark[data-kind=server_step]").first).to_contain_text("store_")
+    # The call is marked as the model's own tokens if it spelled them in its own way.
+    expect(page.locator("mark").filter(has_text='"store_').first).to_be_visible()
+    expect(page.locator("mark[data-kind=server_step]").last).to_be_visible()
     screenshot(page, "hidden")
 
 
