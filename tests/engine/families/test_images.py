@@ -77,7 +77,7 @@ class TestHybrid:
 
     def test_a_link_is_fetched_once_and_a_failure_is_named(self, client):
         with serving({"/a": base64.b64decode(picture("teal").partition(",")[2])}) as web:
-            for plainly in ({}, {"mm_processor_kwargs": {"do_rescale": True}}):
+            for plainly in ({}, {"return_prompt_text": True}):
                 web.asked.clear()
                 reply = send(client, "chat", request("chat", "Look.", [f"{web.url}/a"], **plainly))
                 assert web.asked == ["/a"] and ("served_plainly" in str(reply.report)) == bool(plainly)

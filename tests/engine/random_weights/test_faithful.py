@@ -103,12 +103,12 @@ def test_truncation_keeps_over_half_of_the_window_and_then_hits_the_cache(client
 
 def test_a_plain_backend_gets_the_standard_fields_and_keeps_tenants_apart(client, relay):
     made = body("chat", token_hex(4) + " word" * 300, model="hosted", user="ada", store=False, top_k=3)
-    one, team = (
+    one, other = (
         send(client, "chat", made | {"prompt_cache_key": "k"}, headers={"authorization": f"Bearer {key}"})
-        for key in ("one", "team")
+        for key in ("one", "gateway")
     )
     first, second = relay.requests[-2:]
-    assert (first["user"], first["store"], team.cached) == ("ada", False, 0)
+    assert (first["user"], first["store"], other.cached) == ("ada", False, 0)
     assert first["prompt_cache_key"] != second["prompt_cache_key"]
     assert [one["where"] for one in one.report["changes"]] == ["top_k", "plain"]
 

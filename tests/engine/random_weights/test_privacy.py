@@ -11,8 +11,8 @@ ROOT = "/v1/warmline/conversations"
 HEADS = {"ann": "Card: 4111. Born: 1987-03-02.", "bob": "Card: 5500. Born: 1990-11-30."}
 
 
-def fork(client, conversation):
-    return client.post(f"{ROOT}/{conversation}/fork", json={"tasks": ["Go."], "max_tokens": 1})
+def fork(client, conversation, **fields):
+    return client.post(f"{ROOT}/{conversation}/fork", json={"tasks": ["Go."], "max_tokens": 1} | fields)
 
 
 def user_field(protocol, name):
@@ -33,8 +33,9 @@ def test_each_user_has_a_prompt_and_a_fork_of_their_own(client, protocol, told_b
         replies[name] = send(client, protocol, made, headers=headers)
     ann, bob = (window_of(client, reply.report["conversation"]) for reply in replies.values())
     assert HEADS["ann"] in ann and HEADS["bob"] in bob and "4111" not in bob and "1987" not in bob
-    for reply in replies.values():
-        (result,) = fork(client, reply.report["conversation"]).json()["results"]
+    for name, reply in replies.items():
+        fields = {} if told_by == "header" else user_field(protocol, name)
+        (result,) = fork(client, reply.report["conversation"], **fields).json()["results"]
         assert 0 < result["usage"]["prompt_tokens"] - reply.prompt < 50
 
 
