@@ -51,6 +51,7 @@ class WarmlineScheduler(Scheduler):
         self._entries: dict[str, QueueEntry] = {}
         self._hints: dict[str, Hints] = {}
         self._unmarked: dict[str, list[tuple[int, float]]] = {}  # breakpoints that are not computed yet
+        self._to_look_up: dict[str, int] = {}  # turns that a tier may have, with their tokens on the GPU
         self._warm_running: set[str] = set()
         self._interrupted: set[str] = set()  # requests whose abort is on its way, and which will go on
         self._masks: Masks | None = None
@@ -92,14 +93,25 @@ class WarmlineScheduler(Scheduler):
             if not hints.finite:
                 self._masks.attach(request, hints)
         super().add_request(request)
-        # The connector has only now heard of the request. Its look-up is meant to have no side effects.
         if self.connector and hints.continues and entry.lane != Lane.WARM:
-            aligned = cached.tokens - cached.tokens % self.block_size
-            loadable, _ = self.connector.get_num_new_matched_tokens(request, aligned)
-            self.admission.offloaded(entry, hints, aligned + (loadable or 0))
+            self._to_look_up[request.request_id] = cached.tokens - cached.tokens % self.block_size
+
+    def _look_up_in_tiers(self) -> None:
+        """Only within `schedule`: a look-up takes the connector's lock, which the step's end gives back."""
+        asked, self._to_look_up = self._to_look_up, {}
+        for name, cached in asked.items():
+            request = self.requests.get(name)
+            if request is None or request.status != RequestStatus.WAITING or request.num_computed_tokens:
+                continue
+            loadable, _ = self.connector.get_num_new_matched_tokens(request, cached)
+            if loadable is None:  # a disk's first answer is to ask again
+                self._to_look_up[name] = cached
+            else:
+                self.admission.offloaded(self._entries[name], self._hints[name], cached + loadable)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._now = self._clock()
+        self._look_up_in_tiers()
         self.waiting.begin_step(self._now)
         self.admission.leases.expire(self._now)
         self._is_full = self.admission.is_full(self._now) and len(self.running) > len(self._inflight_prefills)

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 from support.rig import BLOCK, BLOCKS, Rig
 
 from warmline.scheduler.hints import INTERRUPTED, Hints
+from warmline.scheduler.waiting import Lane
 
 pytestmark = pytest.mark.slow
 
@@ -179,11 +180,28 @@ def test_a_turn_whose_history_is_in_the_cpu_tier_goes_before_cold_ones():
     rig.serve("agent", 400)
     for number in range(5):
         rig.serve(number, 300)
+    rig.add("busy", 32, output=5)
+    rig.step()
     lost = rig.add("lost", 420, continues="lost", history_tokens=400)
     stored = rig.add("agent", 420, continues="agent", history_tokens=400)
+    rig.step()
     assert rig.scheduler.waiting.peek_request() is stored
     rig.drain()
     assert rig.cached[stored.request_id] == 400 and rig.cached[lost.request_id] == 0
+
+
+def test_a_tier_is_asked_only_within_a_step_and_again_if_it_needs_time(monkeypatch):
+    """On vLLM 0.36 a look-up takes a lock, which only the step's end gives back."""
+    rig = Rig(offload=True, max_num_seqs=1)
+    rig.add("busy", 32, output=50)
+    rig.step()
+    answers = [(400, True), (None, False)]
+    monkeypatch.setattr(rig.scheduler.connector, "get_num_new_matched_tokens", lambda *_: answers.pop())
+    rig.add("agent", 420, continues="agent", history_tokens=400)
+    assert len(answers) == 2
+    rig.step()
+    rig.step()
+    assert not answers and rig.scheduler.admission.queue.lanes[Lane.WARM] == 1
 
 
 def test_a_turn_that_waits_for_its_turn_to_load_runs_once():
