@@ -109,7 +109,7 @@ async def timed(client: httpx.AsyncClient, step: Step, body: Json, number: int, 
 def _says_nothing(event: Json) -> bool:
     """A heartbeat is no first token."""
     choices = event.get("choices") or ()
-    is_empty = bool(choices) and not any(one.get("delta") or one.get("finish_reason") for one in choices)
+    is_empty = "choices" in event and not any(one.get("delta") or one.get("finish_reason") for one in choices)
     return is_empty or event.get("type") in _EARLY
 
 

@@ -14,7 +14,7 @@ from warmline.server.planner import briefing, notes
 from warmline.server.planner.agents import Agents, Layout
 from warmline.server.planner.floating import Floating, Rest
 from warmline.server.planner.history_diff import HEAD, HistoryDiff
-from warmline.server.planner.ledger import Entry, Ledger
+from warmline.server.planner.ledger import Entry, Ledger, beginning_of
 from warmline.server.planner.notes import NoteWriter
 from warmline.server.planner.places import Place
 from warmline.server.planner.request import Request
@@ -51,6 +51,11 @@ class Drafter:
             return self.afresh(None, frozenset())
         request, places = self.request, parent.view.places
         draft = self.resumed(diff := self.diff(parent, places))
+        if draft is None or draft.kept == 0:
+            # A beginning that comes back as it was once shown is still cached, unless more of it floats.
+            for rest in (diff.rest, request.without(())) if parent.beginnings else ():
+                if beginning_of(rest.system, rest.history) in parent.beginnings:
+                    return self._opened(parent, rest)
         if learned := frozenset(diff.places(draft.kept if draft else HEAD)) - places:
             if self.learns:
                 self.agents.learn(request.head, learned)
@@ -69,7 +74,7 @@ class Drafter:
         request, rest, latest = self.request, diff.rest, diff.parent.view
         head = self._head(rest)
         # An older view may see a replacement in what the client has just withdrawn, so ask the latest too.
-        if not self._may_amend(latest.told, head):
+        if not self._may_amend(diff, latest.told, head):
             return None
         kept = self._kept(diff, latest, diff.edit)
         while True:
@@ -79,7 +84,7 @@ class Drafter:
             if (still := self._kept(diff, view, kept)) == kept:
                 break
             kept = still
-        told = self._with_head(view, head)
+        told = self._with_head(diff, view, head)
         if told is None or (request.turn.is_new and told.briefed != request.turn.briefing):
             return None
         for at, revision in diff.revisions(told, kept).items():
@@ -95,10 +100,12 @@ class Drafter:
 
     def afresh(self, parent: Entry | None, places: frozenset[Place]) -> Draft:
         """With the request's own head. It begins like the parent's, for as long as the two are the same."""
-        request, turn = self.request, self.request.turn
-        if request.floats:
-            places |= self.agents.places(request.head)
-        head = self._head(rest := request.without(places))
+        if self.request.floats:
+            places |= self.agents.places(self.request.head)
+        return self._opened(parent, self.request.without(places))
+
+    def _opened(self, parent: Entry | None, rest: Rest) -> Draft:
+        request, turn, head = self.request, self.request.turn, self._head(rest)
         layout = best = Layout(head.system, head.tools)
         if parent and (request.is_proven or not turn.is_new):
             best = _like(parent.view.rewound(HEAD), head)
@@ -125,20 +132,20 @@ class Drafter:
         request = self.request
         may_move = request.is_proven and request.takes_notes and Rewrite.USER_TEXT in request.rewrites
         for at, revision in diff.revisions(view, most).items():
-            is_served = (may_move and diff.has_moved(revision)) or request.may_note(revision, False)
+            is_served = (may_move and diff.has_moved(revision)) or diff.may_note(revision, False)
             if not (is_served and diff.is_state(at, revision)):
                 # What is withdrawn here may have an old copy in a message that it has moved on from.
                 moved = [one for one in view.messages if one < at and revision.withdrawing]
                 return min([at, *moved])
         return most
 
-    def _may_amend(self, told: Head, head: Head) -> bool:
+    def _may_amend(self, diff: HistoryDiff, told: Head, head: Head) -> bool:
         if head.text == told.text or head.names != told.names:
             return head.names == told.names
         revision = self.request.revision(told.text, head.text)
-        return not revision.hunks or (bool(told.system) and self.request.may_note(revision, True))
+        return not revision.hunks or (bool(told.system) and diff.may_note(revision, True))
 
-    def _with_head(self, view: View, head: Head) -> View | None:
+    def _with_head(self, diff: HistoryDiff, view: View, head: Head) -> View | None:
         """With notes on the instructions, the tools and the date. None if one of them takes a miss."""
         request, writer, rewrites = self.request, self.writer, self.request.rewrites
         new = [tool for tool in head.tools if view.known.get(tool.name, Tool("")).meaning != tool.meaning]
@@ -146,7 +153,7 @@ class Drafter:
         # Without tools in its head, the prompt lacks the template's words on how to call one.
         if new and not (view.shown.tools and Rewrite.TOOL_APPENDED in rewrites):
             return None
-        if (removed and Rewrite.TOOL_MASKED not in rewrites) or not self._may_amend(view.told, head):
+        if (removed and Rewrite.TOOL_MASKED not in rewrites) or not self._may_amend(diff, view.told, head):
             return None
         if self.dates != view.dates and not request.takes_notes:
             return None
@@ -198,7 +205,7 @@ class Drafter:
                 behind = diff.shown[old.position :]
                 size = sum(len(one.text) + len(one.reasoning) + len(repr(one.calls)) for one in behind) // 4
                 is_near = size < request.settings.refloat_tokens and not any(one.media for one in behind)
-                if is_near or not request.may_note(request.revision(old.text, new.text), in_head):
+                if is_near or not diff.may_note(request.revision(old.text, new.text), in_head):
                     return True
         return False
 

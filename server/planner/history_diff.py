@@ -62,12 +62,33 @@ class HistoryDiff:
         revised = ((at, self.request.revision(old, new)) for at, old, new in texts if old != new)
         return {at: revision for at, revision in revised if revision.hunks}
 
+    def may_note(self, revision: Revision, in_head: bool) -> bool:
+        """A line that begins or ceases to float can make one that was withdrawn look replaced."""
+        replaced = (unit.text for hunk in revision.replacing for unit in revision.own(hunk, "old"))
+        return self.request.may_note(revision, in_head) and self._withdrawn.isdisjoint(replaced)
+
+    @cached_property
+    def _withdrawn(self) -> set[str]:
+        """The lines that the client's own texts have lost, if any text floats."""
+        parent, request = self.parent, self.request
+        if not any(one.text for one in (*parent.view.floating.values(), *self.rest.floating.values())):
+            return set()
+        pairs = [(parent.head.text, request.head.text)] + [
+            (text_of([parent.sent.get(at, self.shown[at])]), text_of([request.history[at]]))
+            for at in {*self.different, *parent.sent}
+            if at < self.edit
+        ]
+        revisions = [request.revision(old, new) for old, new in pairs if old != new]
+        return {unit.text for one in revisions for hunk in one.withdrawing for unit in one.own(hunk, "old")}
+
     def is_state(self, at: int, revision: Revision) -> bool:
         """Whether a message holds a client's changing state, and was not simply edited.
 
         Before the first reply any words may be state. Later it takes a label to say so.
         """
         history = self.rest.history
+        if self.parent.view.messages.get(at) == revision.new:  # a note has told it already
+            return True
         if not self._goes_on:
             return False
         if self.has_moved(revision):

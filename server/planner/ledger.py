@@ -34,6 +34,7 @@ class Entry:
     pieces: Chain[Piece]
     view: View
     head: Head  # as the client sent it
+    beginnings: tuple[int, ...]  # the last few of the conversation's prompts, other than its own
     sent: Mapping[int, Message]  # the client's messages, where others were rendered
     replies: tuple[Written, ...]
     computed: int  # tokens that the engine had computed when it ended
@@ -44,6 +45,11 @@ class Entry:
         """The one that a later history goes on from, or else the first."""
         returned = [message.meaning for message in history[self.length : self.length + 1]]
         return next((one for one in self.replies if one.message.meaning in returned), self.replies[0])
+
+
+def beginning_of(system: tuple[Message, ...], history: tuple[Message, ...]) -> int:
+    """A hash of the instructions and the first message."""
+    return hash(tuple(message.text for message in (*system, *history[:1])))
 
 
 class Ledger:

@@ -14,7 +14,7 @@ from warmline.server.planner import briefing
 from warmline.server.planner.agents import Agents
 from warmline.server.planner.draft import Draft, Drafter
 from warmline.server.planner.history_diff import HEAD
-from warmline.server.planner.ledger import Entry, Ledger, Written
+from warmline.server.planner.ledger import Entry, Ledger, Written, beginning_of
 from warmline.server.planner.miss import miss_of
 from warmline.server.planner.notes import NoteWriter
 from warmline.server.planner.plan import Limits, Plan
@@ -256,6 +256,7 @@ class Planner:
             pieces=rechain(parent.pieces if parent else None, plan.prompt.pieces, meter),
             view=view,
             head=plan.request.head,
+            beginnings=_earlier_beginnings(parent, beginning_of(view.shown.system, history)),
             sent=sent,
             replies=tuple(replies),
             computed=self._computed.used,
@@ -263,6 +264,13 @@ class Planner:
             charge=Charge(meter, own),
         )
         self.ledger.add(lease, entry)
+
+
+def _earlier_beginnings(parent: Entry | None, own: int) -> tuple[int, ...]:
+    if parent is None:
+        return ()
+    latest = beginning_of(parent.view.shown.system, tuple(unchain(parent.history)))
+    return tuple(one for one in dict.fromkeys([*parent.beginnings, latest]) if one != own)[-8:]
 
 
 def _options(turn: Turn) -> Json:

@@ -12,6 +12,7 @@ from warmline.benchmarks.quality import sign_test
 from warmline.benchmarks.replay import Sample
 from warmline.benchmarks.report import summarise
 from warmline.server import cli
+from warmline.server.api.chat import Chat
 
 
 def test_tau_runs_become_one_request_for_each_reply(tmp_path):
@@ -146,3 +147,9 @@ def test_a_recording_of_format_1_opens_whole(release):
         ["messages"],
         ["chat/completions"],
     ]
+
+
+@pytest.mark.parametrize("wants_usage", [False, True])
+def test_the_servers_own_heartbeat_is_not_timed_as_a_token(wants_usage):
+    chat = Chat({"messages": [{"role": "user"}], "stream_options": {"include_usage": wants_usage}}, {})
+    assert replay._says_nothing(json.loads(chat.heartbeat().removeprefix("data: ")))

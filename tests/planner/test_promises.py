@@ -131,6 +131,8 @@ def test_plain_when_plain(family, system, steps, mode):
 
 @examples(250)
 @given(families, seeds, edit_lists, names, st.booleans(), modes)
+@example("granite4", 670, [("drop", 0, 1, 1), ("drop", 0, 1, 1)], "id", False, {})
+@example("thinking", 527, [("replace", 0, 1, 1), ("swap", 1, 1, 1), ("drop", 1, 1, 1)], "", True, {})
 def test_never_stale_and_said_aloud(family, seed, script, name, proves, mode):
     agent = fresh(family, seed, name=name, **mode)
     for turn, served, gone in talk(
@@ -193,6 +195,8 @@ def test_a_change_never_stands_before_the_call_that_may_have_caused_it(family, s
     "none",
     {},
 )
+@example("granite4", 601, [("roll", 0, 1, 0), ("swap", 0, 1, 1), ("swap", 0, 1, 15)], "none", {})
+@example("thinking", 657, [("reword", 1, 0, 1), ("redact", 1, 1, 2)], "ids", {})
 def test_never_worse(family, seed, script, proof, mode):
     """At every turn, a conversation has prefilled no more so far than on stock, but for the moved text."""
     agent, stock, balance = fresh(family, seed, name="c" * (proof == "header"), **mode), [], 0
