@@ -155,7 +155,8 @@ def test_opencode_goes_through_a_new_day_and_a_new_tool(plain, data, prefix):
     if prefix:
         assert not misses and {"value_appended", "tool_appended"} <= kinds
     else:  # random weights prove no rewrite
-        assert not kinds and [miss["saved_by"] for miss in misses] == [["loop_note", "tool_appended"]]
+        assert kinds == {"dropped_by_template"}  # the recording's reasoning
+        assert [miss["saved_by"] for miss in misses] == [["loop_note", "tool_appended"]]
 
 
 def preempted(client, request, room):
