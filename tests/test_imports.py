@@ -101,7 +101,8 @@ def test_policy_leads_to_no_http():
 @pytest.mark.slow
 def test_all_else_really_imports_without_vllm():
     names = [name for name in FILES if name not in ADAPTERS and package(name) != "server.engine"]
-    names.remove("benchmarks.capacity")  # it extends the simulator
+    for extends_the_simulator in ("benchmarks.capacity", "benchmarks.measured_run"):
+        names.remove(extends_the_simulator)
     code = f"import sys; sys.modules['vllm'] = None; [__import__('warmline.' + name) for name in {names}]"
     done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
