@@ -15,6 +15,17 @@ class StoreError(Exception):
     """A database can't be read or written. The text names the cause, and no path."""
 
 
+def quotas_of(table: str) -> str:
+    """The part of a schema that adds up the `size` of a table's rows for each `tenant`."""
+    return f"""
+CREATE TABLE IF NOT EXISTS quotas (tenant TEXT PRIMARY KEY, used INTEGER NOT NULL);
+CREATE TRIGGER IF NOT EXISTS charge AFTER INSERT ON {table} BEGIN
+    INSERT INTO quotas VALUES (new.tenant, new.size) ON CONFLICT DO UPDATE SET used = used + new.size; END;
+CREATE TRIGGER IF NOT EXISTS refund AFTER DELETE ON {table} BEGIN
+    UPDATE quotas SET used = used - old.size WHERE tenant = old.tenant; END;
+"""
+
+
 class Database:
     """A SQLite file, which is not made until it is used. Each thread has a connection of its own."""
 

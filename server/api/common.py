@@ -261,7 +261,7 @@ def check_tools(tools: Sequence[Tool]) -> tuple[Tool, ...]:
             problem = "must be 1 to 256 characters, with no quotes, brackets or control characters"
             raise RequestError(f"the tool name {name[:80]!r} {problem}", "tools")
     for tool in tools:
-        if len(json.dumps(tool.parameters)) > MAX_SCHEMA_BYTES:
+        if len(tool.schema_text) > MAX_SCHEMA_BYTES:
             raise RequestError(f"the schema of tool {tool.name!r} is over {MAX_SCHEMA_BYTES} bytes", "tools")
     return tuple(tools)
 

@@ -18,7 +18,7 @@ from cachetools import LRUCache
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
-from warmline.server.database import Database, StoreError
+from warmline.server.database import Database, StoreError, quotas_of
 from warmline.server.threads import TenantThreads
 from warmline.server.turn import Ambiguous, Json, RequestError, Turn
 from warmline.server.users import EndUser
@@ -26,7 +26,7 @@ from warmline.server.users import EndUser
 FORMAT = 1
 
 # A row holds the items that it adds to its parent's. A deleted response keeps those while it has a child.
-_SCHEMA = """
+_SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS responses (
     number INTEGER PRIMARY KEY, tenant TEXT NOT NULL, id TEXT NOT NULL, conversation TEXT NOT NULL,
     parent INTEGER REFERENCES responses, size INTEGER NOT NULL, response TEXT, items TEXT NOT NULL,
@@ -37,11 +37,7 @@ CREATE TABLE IF NOT EXISTS outputs (
     id TEXT NOT NULL, number INTEGER NOT NULL REFERENCES responses ON DELETE CASCADE,
     PRIMARY KEY (number, id)) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_item ON outputs (id);
-CREATE TABLE IF NOT EXISTS quotas (tenant TEXT PRIMARY KEY, used INTEGER NOT NULL);
-CREATE TRIGGER IF NOT EXISTS charge AFTER INSERT ON responses BEGIN
-    INSERT INTO quotas VALUES (new.tenant, new.size) ON CONFLICT DO UPDATE SET used = used + new.size; END;
-CREATE TRIGGER IF NOT EXISTS refund AFTER DELETE ON responses BEGIN
-    UPDATE quotas SET used = used - old.size WHERE tenant = old.tenant; END;
+{quotas_of("responses")}
 CREATE TRIGGER IF NOT EXISTS resize AFTER UPDATE OF size ON responses BEGIN
     UPDATE quotas SET used = used - old.size + new.size WHERE tenant = old.tenant; END;
 -- When each was last made or continued. It is apart, so that renewing one doesn't write it again.

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from warmline.kernels.lazy import cached_property
 from warmline.server.config import StoreSettings
-from warmline.server.database import Database, StoreError
+from warmline.server.database import Database, StoreError, quotas_of
 
 FORMAT = 1
 IMAGE = "data:image/"  # begins a text that is an image. No other URL is stored, so none is ever fetched
 REFERENCE = re.compile(r"stored:[0-9a-f]{16}")
 
-_SCHEMA = """
+_SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS texts (
     id INTEGER PRIMARY KEY, tenant TEXT NOT NULL, reference TEXT NOT NULL, source TEXT NOT NULL,
     size INTEGER NOT NULL, expires REAL NOT NULL, UNIQUE (tenant, reference));
@@ -32,11 +32,7 @@ CREATE TABLE IF NOT EXISTS mentions (
 CREATE TABLE IF NOT EXISTS labels (
     label BLOB PRIMARY KEY, id INTEGER NOT NULL REFERENCES texts ON DELETE CASCADE) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_text ON labels (id);
-CREATE TABLE IF NOT EXISTS quotas (tenant TEXT PRIMARY KEY, used INTEGER NOT NULL);
-CREATE TRIGGER IF NOT EXISTS charge AFTER INSERT ON texts BEGIN
-    INSERT INTO quotas VALUES (new.tenant, new.size) ON CONFLICT DO UPDATE SET used = used + new.size; END;
-CREATE TRIGGER IF NOT EXISTS refund AFTER DELETE ON texts BEGIN
-    UPDATE quotas SET used = used - old.size WHERE tenant = old.tenant; END;
+{quotas_of("texts")}
 """
 _REACHED = """
 WITH RECURSIVE reached(id) AS (

@@ -53,8 +53,9 @@ class Drafter:
         draft = self.resumed(diff := self.diff(parent, places))
         if draft is None or draft.kept == 0:
             # A beginning that comes back as it was once shown is still cached, unless more of it floats.
-            for rest in (diff.rest, request.without(())) if parent.beginnings else ():
-                if beginning_of(rest.system, rest.history) in parent.beginnings:
+            earlier = parent.beginnings[:-1]
+            for rest in (diff.rest, request.without(())) if earlier else ():
+                if beginning_of(rest.system, rest.history) in earlier:
                     return self._opened(parent, rest)
         if learned := frozenset(diff.places(draft.kept if draft else HEAD)) - places:
             if self.learns:

@@ -34,7 +34,7 @@ class Entry:
     pieces: Chain[Piece]
     view: View
     head: Head  # as the client sent it
-    beginnings: tuple[int, ...]  # the last few of the conversation's prompts, other than its own
+    beginnings: tuple[int, ...]  # of the conversation's last few prompts, with its own last
     sent: Mapping[int, Message]  # the client's messages, where others were rendered
     replies: tuple[Written, ...]
     computed: int  # tokens that the engine had computed when it ended

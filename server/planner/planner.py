@@ -256,7 +256,7 @@ class Planner:
             pieces=rechain(parent.pieces if parent else None, plan.prompt.pieces, meter),
             view=view,
             head=plan.request.head,
-            beginnings=_earlier_beginnings(parent, beginning_of(view.shown.system, history)),
+            beginnings=_beginnings(parent, beginning_of(view.shown.system, history)),
             sent=sent,
             replies=tuple(replies),
             computed=self._computed.used,
@@ -266,11 +266,9 @@ class Planner:
         self.ledger.add(lease, entry)
 
 
-def _earlier_beginnings(parent: Entry | None, own: int) -> tuple[int, ...]:
-    if parent is None:
-        return ()
-    latest = beginning_of(parent.view.shown.system, tuple(unchain(parent.history)))
-    return tuple(one for one in dict.fromkeys([*parent.beginnings, latest]) if one != own)[-8:]
+def _beginnings(parent: Entry | None, own: int) -> tuple[int, ...]:
+    earlier = [one for one in (parent.beginnings if parent else ()) if one != own]
+    return (*earlier[-8:], own)
 
 
 def _options(turn: Turn) -> Json:

@@ -174,9 +174,7 @@ class Workspace:
 
     def _check_room(self) -> None:
         folder = self._path.parent
-        names = {one.stem for one in folder.glob("*") if one.suffix in (".sqlite", _USERS)} - {
-            self._path.stem
-        }
+        names = _names_in(folder) - {self._path.stem}
         if len(names) >= (most := MAX_USERS if self._is_users else MAX_WORKSPACES):
             what = "end users with files in this workspace" if self._is_users else "workspaces"
             raise RequestError(f"there are {most} {what} already, which is the limit", status=413)
@@ -234,7 +232,7 @@ class Workspaces:
         return Workspace(name, self._home(tenant) / f"{place}.sqlite", self, place != name)
 
     def names(self, tenant: str) -> list[str]:
-        return sorted({one.stem for one in self._home(tenant).glob("*") if one.suffix in (".sqlite", _USERS)})
+        return sorted(_names_in(self._home(tenant)))
 
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
@@ -261,6 +259,10 @@ class Workspaces:
     def _home(self, tenant: str) -> Path:
         """A tenant's id is its cache salt too, so the folder's name gives away only half."""
         return self._folder / (tenant[:32] or "default")
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {one.stem for one in folder.glob("*") if one.suffix in (".sqlite", _USERS)}
 
 
 def _check_place(db: sqlite3.Connection, path: str, key: str) -> None:
