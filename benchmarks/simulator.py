@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import KVConnectorOutput
 
-from warmline.benchmarks.cpu_tier import CpuTier
+from warmline.benchmarks.tiers import Link, with_tiers
 from warmline.benchmarks.traces import Setup, Trace, TraceTurn
 from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
 from warmline.scheduler.adapter import WarmlineScheduler
 from warmline.scheduler.hints import Hints
 
-_HOST_BYTES_A_SECOND = 25e9
+_HOST_BYTES_A_SECOND = 25e9  # each way, for each card
 
 
 class LongestPrefixFirst(Scheduler):
@@ -69,17 +68,17 @@ class Simulation:
         kind: Any = SCHEDULERS[setup.policy]
         if setup.policy == "warmline":
             kind = partial(kind, settings=setup.settings, clock=lambda: self.now)
+        if setup.cpu_tokens:
+            kind = partial(with_tiers, kind, setup.cpu_tokens // setup.block, setup.policy == "warmline")
         options = {"max_num_seqs": setup.requests, "long_prefill_token_threshold": setup.chunk}
         self._scheduler = make_scheduler(
             kind, [attention(setup.block)], setup.kv_tokens // setup.block, setup.step_tokens, **options
         )
         if setup.window:
             self._scheduler.window = setup.window
-        self._tier = CpuTier(
-            setup.cpu_tokens, setup.hardware.token_bytes / _HOST_BYTES_A_SECOND, lambda: self.now
+        self._link = Link(
+            setup.block * setup.hardware.token_bytes / setup.hardware.count / _HOST_BYTES_A_SECOND
         )
-        if setup.cpu_tokens:
-            self._scheduler.connector = self._tier
         self._due: list[tuple[float, int, int, float]] = []  # when, trace, turn, and since when it has waited
         self._active: dict[str, tuple[int, int]] = {}
         self._unanswered: dict[str, float] = {}
@@ -96,7 +95,7 @@ class Simulation:
         while self._due or self._active:
             while self._due and self._due[0][0] <= self.now:
                 self._send(*heapq.heappop(self._due)[1:])
-            if self._active:
+            if self._active or self._scheduler.has_requests():
                 self._step()
             else:
                 self.now = self._due[0][0]
@@ -105,7 +104,7 @@ class Simulation:
             "makespan_s": round(self.now, 1),
             "turns_an_hour": round(self._turns_an_hour or 0),
             "prefill_tokens": self._prefilled,
-            "loaded_tokens": self._tier.loaded_tokens,
+            "loaded_tokens": self._link.loaded_blocks * self._setup.block,
             "ttft_p50_s": p50,
             "ttft_p99_s": p99,
             "ttft_max_s": worst,
@@ -159,14 +158,14 @@ class Simulation:
         scheduler = self._scheduler
         step = scheduler.schedule()
         requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
+        self.now = self._link.submit(step, self.now)
         if not requests and not step.preempted_req_ids:  # all are held: nothing changes for a while
-            events = (queue[0][0] for queue in (self._due, self._tier.loads) if queue)
+            events = (queue[0][0] for queue in (self._due, self._link.jobs) if queue)
             self.now = max(self.now, min([self.now + 0.1, *events]))
         else:
             self.now += self._seconds(requests, step)
         output = sampled(scheduler, step)
-        if landed := self._tier.landed():
-            output.kv_connector_output = KVConnectorOutput(finished_recving=landed)
+        output.kv_connector_output = self._link.finished(self.now)
         scheduler.update_from_output(step, output)
         for request in requests:
             if request.num_output_tokens and request.request_id in self._unanswered:

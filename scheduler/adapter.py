@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -14,13 +15,14 @@ from warmline.scheduler import versions
 from warmline.scheduler.cache import Cache
 from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
-from warmline.scheduler.hints import ACTION, INTERRUPTED, RELEASE, Hints
+from warmline.scheduler.hints import ACTION, EMPTY, INTERRUPTED, LOADED, RELEASE, Hints
 from warmline.scheduler.masks import Masks
 from warmline.scheduler.pacing import Pacing
-from warmline.scheduler.policy import Policy
+from warmline.scheduler.policy import CachedPrefix, Policy
 from warmline.scheduler.queue import QueueAdapter
 from warmline.scheduler.retention import Retention
 from warmline.scheduler.settings import Settings
+from warmline.scheduler.tier import Tier
 from warmline.scheduler.waiting import Lane, QueueEntry
 
 _TIMED_PREFILL = 128  # tokens in a step from which its time says how fast prefill is
@@ -47,11 +49,15 @@ class WarmlineScheduler(Scheduler):
         vllm_config.structured_outputs_config.disable_any_whitespace = True
         self._settings, self._clock = settings or Settings.from_environment(), clock
         self._cache = Cache(self.kv_cache_manager)
-        self.admission = Policy(self._cache, self.block_size, self._settings)
+        self._tier = Tier.of(self.connector, self.kv_cache_manager)
+        self.admission = Policy(self._cache, self.block_size, self._settings, self._tier)
         self._entries: dict[str, QueueEntry] = {}
         self._hints: dict[str, Hints] = {}
         self._unmarked: dict[str, list[tuple[int, float]]] = {}  # breakpoints that are not computed yet
         self._to_look_up: dict[str, int] = {}  # turns that a tier may have, with their tokens on the GPU
+        self._saving: set[str] = set()  # requests that have ended, and are being copied to RAM
+        self._loaded: dict[str, list[int]] = {}  # by request, its tokens from RAM and from disk
+        self._let_in = ""  # the last cold request that went in among the warm turns
         self._warm_running: set[str] = set()
         self._interrupted: set[str] = set()  # requests whose abort is on its way, and which will go on
         self._masks: Masks | None = None
@@ -92,6 +98,8 @@ class WarmlineScheduler(Scheduler):
             )
             if not hints.finite:
                 self._masks.attach(request, hints)
+        if self._tier:
+            self._tier.add(request, hints)
         super().add_request(request)
         if self.connector and hints.continues and entry.lane != Lane.WARM:
             self._to_look_up[request.request_id] = cached.tokens - cached.tokens % self.block_size
@@ -107,42 +115,61 @@ class WarmlineScheduler(Scheduler):
             if loadable is None:  # a disk's first answer is to ask again
                 self._to_look_up[name] = cached
             else:
-                self.admission.offloaded(self._entries[name], self._hints[name], cached + loadable)
+                self.admission.offloaded(self._entries[name], self._hints[name], cached + loadable, self._now)
+
+    def _let_in_cold(self) -> None:
+        """One at a time, so that a flood of prompts doesn't come before all warm turns."""
+        last, entry = self.requests.get(self._let_in), self.admission.queue.first_cold()
+        if entry and self.admission.queue.lanes[Lane.WARM] and not (last and not last.num_output_tokens):
+            name = entry.request.request_id
+            if name not in self._to_look_up and self.admission.let_in(entry, self._hints[name], self._now):
+                self._let_in = name
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._now = self._clock()
         self._look_up_in_tiers()
+        for leases in self.admission.levels:
+            leases.expire(self._now)
+        if self._tier:
+            self._let_in_cold()
+            for name in [name for name in self._saving if not self._tier.is_saving(name)]:
+                self._saving.remove(name)
+                self.admission.leases.release(name)
+            if self.finished_req_ids or self._inflight_prefills:
+                self._tier.name_spare(self.running, *self.admission.levels)
         self.waiting.begin_step(self._now)
-        self.admission.leases.expire(self._now)
         self._is_full = self.admission.is_full(self._now) and len(self.running) > len(self._inflight_prefills)
         self._shielding = bool(self._warm_running or self.admission.queue.lanes[Lane.WARM] or self._is_full)
-        chunk = self._pacing.begin_step(self._shielding, self._is_full)
+        chunk = self._pacing.begin_step(self._shielding, self._is_full and not self._tier)
         self.scheduler_config.long_prefill_token_threshold = chunk
         output = super().schedule(*args, **kwargs)
+        if self._tier:
+            self._loaded.update(self._tier.loads(output, self.requests))
         output.warmline_began = self._now
         output.warmline_load = self._pacing.load(output)
         return output
 
-    def _may_start(self, request: Any, cached_tokens: int, cached: Any) -> bool:
-        if request.num_computed_tokens:  # it was admitted when its blocks began to load from the CPU tier
+    def _may_start(self, request: Any, cached_tokens: int, cached: Any, reserved: int) -> bool:
+        """`reserved` blocks must stay free, for other prompts to finish in."""
+        if request.num_computed_tokens:  # it was admitted when its blocks began to load from a tier
             return True
-        may_start = self._has_room(request, cached_tokens, cached)
+        may_start = self._has_room(request, cached_tokens, cached, reserved)
         self.waiting.is_held |= not may_start
         return may_start
 
-    def _has_room(self, request: Any, cached_tokens: int, cached: Any) -> bool:
+    def _has_room(self, request: Any, cached_tokens: int, cached: Any, reserved: int) -> bool:
         entry, hints = self._entries[request.request_id], self._hints[request.request_id]
         # Chunked prefills side by side would compute a shared prefix twice, and stall warm turns again.
         is_held = entry.lane >= Lane.MARKED and self._shielding and not entry.is_short
         if is_held and any(self._is_full or self._is_long_prefill(one) for one in self._inflight_prefills):
             return False
-        if not (self.admission.leases or hints.may_return):
+        if not (self.admission.leases or self.admission.kept or hints.may_return):
             return True
-        blocks = self._cache.blocks_to_start(request, cached_tokens, cached)
+        blocks = self._cache.blocks_to_start(request, cached_tokens, cached) + reserved
         return self.admission.make_room(entry, hints, blocks, self._is_idle(), self._now)
 
     def _is_idle(self) -> bool:
-        return not (self.running or self._inflight_prefills or versions.parked_loads(self))
+        return not (self.running or self._inflight_prefills or self._saving or versions.parked_loads(self))
 
     def _is_long_prefill(self, request: Any) -> bool:
         return request.status == RequestStatus.RUNNING and request.request_id not in self._warm_running
@@ -184,7 +211,12 @@ class WarmlineScheduler(Scheduler):
             if load.prefilled >= _TIMED_PREFILL:
                 self.admission.returns.prefilled(load.prefilled, seconds, load.position)
         self._last_output = now
+        loaded = {name: tokens for name, tokens in self._loaded.items() if self._hints[name].lease}
         outputs = super().update_from_output(scheduler_output, model_runner_output)
+        # Any output may be the last that the front end reads, since it finds the stop strings.
+        for one in (one for client in outputs.values() for one in client.outputs) if loaded else ():
+            if one.request_id in loaded:
+                one.kv_transfer_params = (one.kv_transfer_params or {}) | {LOADED: loaded[one.request_id]}
         for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
             self._mark(self.requests[request_id])
         self._publish()
@@ -202,9 +234,18 @@ class WarmlineScheduler(Scheduler):
             tokens, ttl = pending.pop(0)
             if ttl and (prefix := self._cache.prefix(request, tokens)).blocks:
                 hints = self._hints[request.request_id]
-                self.admission.mark(prefix.blocks[-1], hints, prefix, ttl, self._clock())
+                prefix = self._with_hashes(request, prefix)
+                self.admission.mark((prefix.hashes or prefix.blocks)[-1], hints, prefix, ttl, self._clock())
         if pending:
             self._unmarked[request.request_id] = pending
+
+    def _with_hashes(self, request: Any, prefix: CachedPrefix) -> CachedPrefix:
+        return replace(prefix, hashes=self._tier.hashes(request, prefix.tokens)) if self._tier else prefix
+
+    def _own_prefix(self, request: Any) -> CachedPrefix:
+        return self._with_hashes(
+            request, self._cache.own_prefix(request, _computed(request), self.block_size)
+        )
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, *args: Any, **kwargs: Any) -> Any:
         """Our front end's signals arrive among the ids."""
@@ -215,7 +256,12 @@ class WarmlineScheduler(Scheduler):
                     lease = name.removeprefix(INTERRUPTED)
                     self._interrupted |= {own for own, hints in self._hints.items() if hints.lease == lease}
                 elif name.startswith(RELEASE):
-                    self.admission.forget(*name.removeprefix(RELEASE).split(":", 1))
+                    tenant, conversation = name.removeprefix(RELEASE).split(":", 1)
+                    self.admission.forget(tenant, conversation)
+                    if self._tier:
+                        self._tier.forget(tenant, conversation)
+                elif name.startswith(EMPTY):
+                    super().reset_prefix_cache(reset_connector=name == f"{EMPTY}ram")
         finished = super().finish_requests(request_ids, *args, **kwargs)
         self._publish()
         return finished
@@ -238,7 +284,8 @@ class WarmlineScheduler(Scheduler):
     def _publish(self) -> None:
         is_probing = self._hints and all(hints.is_probe for hints in self._hints.values())
         if self._gauges and not is_probing:
-            self._gauges.write(self.admission.figures())
+            ram, disk = (self._tier.ram_tokens, self._tier.disk_tokens) if self._tier else (0, 0)
+            self._gauges.write(self.admission.figures() | {"ram_tier_tokens": ram, "disk_tier_tokens": disk})
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         hints = self._hints[request.request_id]
@@ -248,19 +295,22 @@ class WarmlineScheduler(Scheduler):
         )
         if request.request_id in self._interrupted:
             self._interrupted.remove(request.request_id)
-            prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
-            self.admission.interrupted(hints, prefix, self._clock())
+            self.admission.interrupted(hints, self._own_prefix(request), self._clock())
         elif not abandoned:
             self._mark(request)
             if hints.may_return:
-                prefix = self._cache.own_prefix(request, _computed(request), self.block_size)
                 tool, pace = self._called_tool(request, hints), self._entries[request.request_id].pace_s
-                self.admission.finished(hints, prefix, tool, self._clock(), pace)
+                self.admission.finished(hints, self._own_prefix(request), tool, self._clock(), pace)
+        is_expected = hints.may_return or hints.breakpoints
+        if self._tier and is_expected and request.num_output_tokens and self._tier.save(request):
+            self._saving.add(request.request_id)
+            self.admission.saving(request.request_id, hints, self._own_prefix(request))
         if hints.leaves_no_cache:
             self._cache.discard(request)
         self.admission.leave(self._entries.pop(request.request_id))
         del self._hints[request.request_id]
         self._unmarked.pop(request.request_id, None)
+        self._loaded.pop(request.request_id, None)
         self._pacing.remove(request)
         self._warm_running.discard(request.request_id)
         transfer, *others = super()._free_request(request, *args, **kwargs)
@@ -272,6 +322,8 @@ class WarmlineScheduler(Scheduler):
             "prompt": list(request.prompt_token_ids),
             "block": self.block_size,
             "caches": self.kv_cache_manager.enable_caching,
+            "tiers": self._tier.names if self._tier else [],
+            "copying": bool(self._tier and self._tier.is_copying),
             "leased": bool(self.admission.leases_of(hints.tenant, hints.conversation)),
         }
         return (transfer or {}) | {ACTION: report}
@@ -281,9 +333,15 @@ class WarmlineScheduler(Scheduler):
             return self._masks.called_tool(request, hints.call_pattern)
         return "unknown"  # calls in a format that we can't read are taken to be the rule
 
-    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
-        self.admission.leases.clear()
-        return bool(super().reset_prefix_cache(*args, **kwargs))
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Our tiers are part of the cache, so they are always emptied with it."""
+        for leases in self.admission.levels:
+            leases.clear()
+        is_reset = super().reset_prefix_cache(reset_running_requests, reset_connector)
+        if is_reset and self._tier:
+            self.reset_connector_cache()
+            self._tier.clear_disk()
+        return bool(is_reset)
 
 
 class AsyncWarmlineScheduler(WarmlineScheduler, AsyncScheduler):

@@ -16,7 +16,7 @@ class GatedManager(KVCacheManager):
     def __init__(
         self,
         manager: Any,
-        may_start: Callable[[Any, int, Any], bool],
+        may_start: Callable[[Any, int, Any, int], bool],
         may_retry: Callable[[Any], bool],
         retention: Retention | None = None,
     ) -> None:
@@ -41,7 +41,10 @@ class GatedManager(KVCacheManager):
         if not waiting and (blocks := _allocate(self, request, tokens, 0, None, num_lookahead_tokens)):
             return blocks
         if waiting and not self._may_start(
-            request, waiting["num_new_computed_tokens"], waiting["new_computed_blocks"]
+            request,
+            waiting["num_new_computed_tokens"],
+            waiting["new_computed_blocks"],
+            waiting["reserved_blocks"],
         ):
             return None
         while True:

@@ -9,6 +9,8 @@ import numpy as np
 SERIES = {
     "pool_blocks": "KV blocks in all",
     "free_blocks": "KV blocks that no request and no lease holds",
+    "ram_tier_tokens": "Tokens that the RAM tier has room for",
+    "disk_tier_tokens": "Tokens that the disk tier has room for",
     "leases": "Leases held",
     "leased_blocks": "Distinct KV blocks under a lease",
     "lease_blocks_given_up_total": "Blocks taken from leases to make room",

@@ -9,6 +9,8 @@ ACTION = "warmline"
 # An abort carries nothing but ids, so these begin made-up ones. vLLM gives a client's ids other beginnings.
 INTERRUPTED = "warmline.interrupted:"  # a lease follows, whose request is about to be aborted and will go on
 RELEASE = "warmline.release:"  # a tenant and a conversation follow
+EMPTY = "warmline.empty:"  # for the self-test. "gpu" follows, or "ram" for both; the disk keeps its blocks
+LOADED = "warmline_loaded"  # in an output's `kv_transfer_params`: the tokens from RAM, and those from disk
 # A logits processor sees only a request's `extra_args`. Clients can set those too, but JSON has no bytes.
 TABLE, MARKERS = "warmline_table", "warmline_markers"
 

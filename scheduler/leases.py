@@ -7,22 +7,22 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import count
-from typing import Protocol
+from typing import Any, Protocol
 
 TURN_SECONDS = 600.0  # how long a conversation's last turn is leased, if nothing needs the room
 MAX_LEASES = 4096
 
 
 class Pool(Protocol):
-    """The engine's blocks, by number. A pinned block can't be evicted; pins are counted."""
+    """The engine's blocks, by number or by hash. A pinned block can't be evicted; pins are counted."""
 
     size: int
 
     def free(self) -> int: ...
 
-    def pin(self, blocks: Sequence[int]) -> None: ...
+    def pin(self, blocks: Sequence[Any]) -> None: ...
 
-    def unpin(self, blocks: Sequence[int]) -> None:
+    def unpin(self, blocks: Sequence[Any]) -> None:
         """In the order in which they should be evicted."""
 
 
@@ -43,7 +43,7 @@ class Lease:
     """Blocks that are kept for a request that is expected."""
 
     tenant: str
-    blocks: list[int]  # in the order of their tokens
+    blocks: list[Any]  # in the order of their tokens
     priority: LeasePriority  # once it is no longer due
     expires: float
     due_until: float | None = None
@@ -85,6 +85,9 @@ class Leases:
 
     def items(self) -> list[tuple[Hashable, Lease]]:
         return list(self._leases.items())
+
+    def weakest_first(self, reach: LeasePriority) -> list[Lease]:
+        return [lease for leases in self._by_priority[: reach + 1] for lease in leases.values()]
 
     def grant(self, key: Hashable, lease: Lease) -> None:
         """Replaces any lease under `key`."""
@@ -134,7 +137,7 @@ class Leases:
         if self._pool.free() >= wanted:
             return True
         self.expire(now)
-        for is_excess, key, lease in self._weakest_first(reach):
+        for is_excess, key, lease in self._to_give_up(reach):
             while lease.blocks and (short := wanted - self._pool.free()) > 0:
                 if is_excess and (short := min(short, self._excess(lease.tenant))) <= 0:
                     break
@@ -146,7 +149,7 @@ class Leases:
                 return True
         return False
 
-    def _weakest_first(self, reach: LeasePriority) -> Iterator[tuple[bool, Hashable, Lease]]:
+    def _to_give_up(self, reach: LeasePriority) -> Iterator[tuple[bool, Hashable, Lease]]:
         """Breakpoints come twice: first for the part that is beyond their tenant's budget."""
         for priority in range(reach + 1):
             is_excess = priority == LeasePriority.EXCESS

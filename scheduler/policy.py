@@ -2,11 +2,15 @@
 
 A warm turn goes ahead and may take room from conversations that are pausing. A cold one gets only
 room that no conversation is about to come back for, so the ones that are in stay in.
+
+With a RAM tier that rule is applied to the GPU and the RAM together. Losing the GPU's room then costs only a
+load, so its leases hold nobody back.
 """
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS, Lease, LeasePriority, Leases, Pool
@@ -18,14 +22,26 @@ _WARM_SHARE = 0.75  # of the turn before, still cached. With less, half-evicted 
 _RESUME_S = 10.0
 _SHORT = 256  # tokens to prefill
 _FULL_S = 30.0  # for which the pool counts as full, after a request has waited for room
+_YIELD_S = 5.0  # for which a turn that must be loaded lets those pass that are on the GPU
 
 
 @dataclass(frozen=True)
 class CachedPrefix:
-    """The cached beginning of a request."""
+    """The beginning of a request that is cached on the GPU."""
 
     tokens: int
     blocks: list[int]
+    hashes: Sequence[bytes] = ()  # of its blocks, if there is a RAM tier
+
+
+class TierPool(Pool, Protocol):
+    """The GPU and the RAM tier together."""
+
+    block_tokens: int
+
+    def hashes(self, request: Any, tokens: int) -> list[bytes]: ...
+
+    def blocks_to_start(self, request: Any) -> int: ...
 
 
 def _is_warm(entry: QueueEntry, hints: Hints, tokens: int) -> bool:
@@ -35,9 +51,15 @@ def _is_warm(entry: QueueEntry, hints: Hints, tokens: int) -> bool:
 class Policy:
     """The decisions on which request starts and which lease gives way."""
 
-    def __init__(self, pool: Pool, block_tokens: int, settings: Settings) -> None:
-        self._pool, self._block_tokens, self._settings = pool, block_tokens, settings
-        self.leases = Leases(pool, settings.breakpoint_share)
+    def __init__(
+        self, pool: Pool, block_tokens: int, settings: Settings, tier: TierPool | None = None
+    ) -> None:
+        self._pool, self._settings, self._tier = pool, settings, tier
+        self.leases = Leases(pool, settings.breakpoint_share)  # on the GPU
+        self.kept = Leases(tier, settings.breakpoint_share) if tier else self.leases  # anywhere
+        self.levels = [self.leases, self.kept] if tier else [self.leases]
+        self._size = (tier or pool).size
+        self._tokens = self._size * (tier.block_tokens if tier else block_tokens)
         self.queue = WaitingQueue(settings.max_wait_s)
         self.returns = ReturnEstimator(TURN_SECONDS)
         self._admitted = self._overdue = 0
@@ -52,54 +74,78 @@ class Policy:
         """Sets the entry's lane. The caller adds it to the queue."""
         entry.is_short = entry.tokens - cached.tokens <= _SHORT
         entry.pace_s = self.returns.resumed(hints.continues, now)
-        self.leases.release(hints.supersedes)
+        for leases in self.levels:
+            leases.release(hints.supersedes)
         self.leases.doubt(hints.rival)
         if _is_warm(entry, hints, cached.tokens):
             entry.lane = Lane.WARM
-            self.leases.grant(entry, Lease(entry.tenant, cached.blocks, LeasePriority.CLAIMED, math.inf))
+            priority = LeasePriority.DUE if self._tier else LeasePriority.CLAIMED
+            self.leases.grant(entry, Lease(entry.tenant, cached.blocks, priority, math.inf))
             self.leases.release(hints.continues)
+            self._keep(entry, hints, now)
         elif (
             2 * min(cached.tokens, max((tokens for tokens, _ in hints.breakpoints), default=0))
             >= entry.tokens
         ):
             entry.lane = Lane.MARKED
 
-    def offloaded(self, entry: QueueEntry, hints: Hints, tokens: int) -> None:
-        """A waiting turn is warm too if a CPU tier has its history. It needs no lease: it can load."""
+    def offloaded(self, entry: QueueEntry, hints: Hints, tokens: int, now: float) -> None:
+        """A waiting turn is warm too if a tier has so many `tokens` of its history."""
         if _is_warm(entry, hints, tokens):
-            is_ours = entry in self.queue  # vLLM may hold it in a queue of its own, to limit loads
-            self.queue.remove(entry)
-            entry.lane = Lane.WARM
-            if is_ours:
-                self.queue.add(entry)
+            self.queue.make_warm(entry, _YIELD_S)
+            self._keep(entry, hints, now)
+
+    def let_in(self, entry: QueueEntry, hints: Hints, now: float) -> bool:
+        """Moves a cold request in among the warm turns, if the tier has room: no hold would save any time."""
+        if self._tier and self._may_enter(entry, hints, self._tier.blocks_to_start(entry.request), now):
+            self.queue.make_warm(entry, _YIELD_S)
+            self._keep(entry, hints, now)
+        return entry.lane == Lane.WARM
+
+    def _keep(self, entry: QueueEntry, hints: Hints, now: float) -> None:
+        """Gives a request its room in the tier, until it ends."""
+        if self._tier and not self.kept.get(entry):
+            hashes = self._tier.hashes(entry.request, entry.tokens)
+            self.kept.grant(entry, Lease(entry.tenant, hashes, LeasePriority.CLAIMED, math.inf))
+            self.kept.release(hints.continues)
+            self.kept.reclaim(0, LeasePriority.DUE, now)
 
     def is_full(self, now: float) -> bool:
         return now - self._refused_at < _FULL_S
 
     def make_room(self, entry: QueueEntry, hints: Hints, blocks: int, idle: bool, now: float) -> bool:
         """Whether a waiting request that needs `blocks` free ones may start. Gives up leases to that end."""
-        if not (has_room := self._make_room(entry, hints, blocks, idle, now)):
-            self._refused_at = now
-        return has_room
-
-    def _make_room(self, entry: QueueEntry, hints: Hints, blocks: int, idle: bool, now: float) -> bool:
         if idle:  # an engine with nothing to run holds nobody
             self.leases.reclaim(blocks, LeasePriority.CLAIMED, now)
             return True
         if blocks > self._pool.size:  # vLLM's way to put a request off for a step; no lease is to blame
             return False
         if entry.lane == Lane.RESUMING or self.queue.is_overdue(entry, now):
-            return self.leases.reclaim(blocks, LeasePriority.CLAIMED, now)
-        if entry.lane == Lane.WARM:
-            return self.leases.reclaim(blocks, LeasePriority.DUE, now)
+            reach = LeasePriority.DUE if self._tier else LeasePriority.CLAIMED
+        elif entry.lane == Lane.WARM:
+            reach = LeasePriority.DUE
+        elif not self._tier:
+            return self._may_enter(entry, hints, blocks, now)
+        elif self._may_enter(entry, hints, self._tier.blocks_to_start(entry.request), now):
+            reach = LeasePriority.DUE
+        else:
+            return False
+        if not (has_room := self.leases.reclaim(blocks, reach, now)) and not self._tier:
+            self._refused_at = now
+        return has_room
+
+    def _may_enter(self, entry: QueueEntry, hints: Hints, blocks: int, now: float) -> bool:
+        """Whether a cold request gets so many `blocks` of the largest pool."""
         if hints.continues:
             reach = LeasePriority.MARKED
-        elif hints.may_return or self.leases.blocks > self._settings.breakpoint_share * self._pool.size:
+        elif hints.may_return or self.kept.blocks > self._settings.breakpoint_share * self._size:
             reach = LeasePriority.LATE
         else:
             reach = LeasePriority.EXCESS
-        headroom = int(self._settings.headroom * self._pool.size) if self.leases or hints.may_return else 0
-        return self.leases.reclaim(blocks + headroom, reach, now)
+        headroom = int(self._settings.headroom * self._size) if self.kept or hints.may_return else 0
+        if not (has_room := self.kept.reclaim(blocks + headroom, reach, now)):
+            self._refused_at = now
+        return has_room
 
     def grow(self, blocks: int, now: float) -> bool:
         """Running work wins over every lease."""
@@ -108,6 +154,7 @@ class Policy:
     def admitted(self, entry: QueueEntry, hints: Hints, now: float) -> None:
         self.leases.release(entry)
         self.leases.release(hints.continues)
+        self._keep(entry, hints, now)
         if entry.lane != Lane.RESUMING and not hints.is_probe:
             self.queue.served(entry)
             self._admitted += 1
@@ -117,23 +164,20 @@ class Policy:
     def leave(self, entry: QueueEntry) -> None:
         """A request can end while it waits: by an abort, or by a token in flight when it was preempted."""
         self.queue.remove(entry)
-        self.leases.release(entry)
+        for leases in self.levels:
+            leases.release(entry)
 
     def mark(self, key: Hashable, hints: Hints, prefix: CachedPrefix, ttl_s: float, now: float) -> None:
         """`key` stands for the prefix, so a tenant that marks it again renews its one lease."""
-        known = self.leases.get(key := (hints.tenant, key))
+        known = self.kept.get(key := (hints.tenant, key))
         expires = max(now + ttl_s, known.expires if known else now)
         owner = "" if known and known.conversation != hints.conversation else hints.conversation
-        self.leases.grant(
-            key, Lease(hints.tenant, prefix.blocks, LeasePriority.MARKED, expires, conversation=owner)
-        )
+        self._grant(key, Lease(hints.tenant, [], LeasePriority.MARKED, expires, conversation=owner), prefix)
 
     def finished(self, hints: Hints, prefix: CachedPrefix, tool: str, now: float, pace_s: float = 0) -> None:
         """`tool` is the one that the reply called, or empty."""
         self.returns.paused(hints.lease, hints.tenant, tool, now, pace_s)
-        hold = self.returns.hold_s(
-            hints.tenant, tool, self._pool.size * self._block_tokens, prefix.tokens, pace_s
-        )
+        hold = self.returns.hold_s(hints.tenant, tool, self._tokens, prefix.tokens, pace_s)
         self._lease_turn(hints, prefix, LeasePriority.LATE if tool else LeasePriority.IDLE, now, hold)
 
     def interrupted(self, hints: Hints, prefix: CachedPrefix, now: float) -> None:
@@ -143,19 +187,29 @@ class Policy:
     def _lease_turn(
         self, hints: Hints, prefix: CachedPrefix, priority: LeasePriority, now: float, hold_s: float
     ) -> None:
-        lease = Lease(
-            hints.tenant, prefix.blocks, priority, now + TURN_SECONDS, now + hold_s, hints.conversation
-        )
-        self.leases.grant(hints.lease, lease)
+        lease = Lease(hints.tenant, [], priority, now + TURN_SECONDS, now + hold_s, hints.conversation)
+        self._grant(hints.lease, lease, prefix)
+
+    def _grant(self, key: Hashable, terms: Lease, prefix: CachedPrefix) -> None:
+        """The tier keeps turns for minutes, after which their age says more than how they ended."""
+        self.leases.grant(key, replace(terms, blocks=list(prefix.blocks)))
+        if self._tier:
+            priority = max(terms.priority, LeasePriority.LATE)
+            self.kept.grant(key, replace(terms, blocks=list(prefix.hashes), priority=priority))
+
+    def saving(self, key: Hashable, hints: Hints, prefix: CachedPrefix) -> None:
+        """Keeps waiting requests out of blocks that are being copied to RAM. The caller releases `key`."""
+        self.leases.grant(key, Lease(hints.tenant, list(prefix.blocks), LeasePriority.CLAIMED, math.inf))
 
     def leases_of(self, tenant: str, conversation: str) -> list[Hashable]:
         """A breakpoint that another conversation has marked too belongs to neither."""
-        owner = tenant, conversation
-        return [key for key, one in self.leases.items() if (one.tenant, one.conversation) == owner]
+        owner, found = (tenant, conversation), (pair for leases in self.levels for pair in leases.items())
+        return [key for key, one in found if (one.tenant, one.conversation) == owner]
 
     def forget(self, tenant: str, conversation: str) -> None:
         for key in self.leases_of(tenant, conversation):
-            self.leases.release(key)
+            for leases in self.levels:
+                leases.release(key)
 
     def figures(self) -> dict[str, float]:
         warm = self.queue.lanes[Lane.WARM]

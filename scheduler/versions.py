@@ -22,6 +22,7 @@ ALLOCATES_BITMASK = _MINOR >= (0, 35)  # for structured output, with no backend
 HAS_SUFFIX_DRAFTS = _MINOR >= (0, 34)  # on the device; before, they needed another package
 DRAFTS_FOR_ANY_REQUEST = _MINOR >= (0, 36)  # before, speculation refused `min_p` and `logit_bias`
 DECODES_PROMPTS = _MINOR < (0, 36)  # whole, to begin detokenising a reply
+HAS_DEVICE_RUNTIMES = _MINOR >= (0, 36)  # by which a platform copies to the RAM tier
 GATES_TOKEN_IDS = _MINOR >= (0, 36)  # behind --enable-prompt-token-ids
 
 
@@ -76,6 +77,27 @@ def resumed_requests(scheduler_output: Any) -> Sequence[str]:
 def parked_loads(scheduler: Any) -> Collection[Any]:
     """Requests whose blocks load from a CPU tier. At first they were among `_inflight_prefills`."""
     return getattr(scheduler, "_parked_reservations", ())
+
+
+def offer_again(offloading: Any, state: Any, group: int) -> None:
+    """Has the offloading connector go through a request's blocks of one group from the first."""
+    if hasattr(offloading, "_store_handlers"):
+        from vllm.v1.kv_offload.base import StoreTrigger
+
+        offloading._store_handlers[StoreTrigger.ON_COMPUTE]._next_idxs(state)[group] = 0
+    else:
+        state.group_states[group].next_stored_chunk_idx = 0
+
+
+def tier_context(policy: Any) -> Any:
+    """What a tier below RAM answers to a new request."""
+    base = import_module("vllm.v1.kv_offload.tiering.base")
+    return getattr(base, "SecondaryTierRequestContext", base.RequestOffloadingContext)(policy=policy)
+
+
+def materialized(job: Any) -> bool:
+    """Whether a load from disk has its room in RAM. Later releases take that only when asked."""
+    return not hasattr(job, "materialize") or job.materialize()
 
 
 def chunk_alignment(scheduler: Any) -> int:

@@ -13,7 +13,7 @@ class Lane(IntEnum):
     """The class of a waiting request. Lower ones go first."""
 
     RESUMING = 0  # was preempted
-    WARM = 1  # continues a history that is cached
+    WARM = 1  # continues a history that is cached, or has room in the RAM tier
     MARKED = 2  # mostly lies under a breakpoint
     COLD = 3
 
@@ -31,6 +31,7 @@ class QueueEntry:
     fair_start: float | None = None  # its place in the fair order; kept if it is put back
     is_short: bool = False  # it has little to prefill, so it may pass a request that is held
     pace_s: float = 0  # of its conversation's recent pauses
+    yields_s: float = 0  # to warm turns that arrive so much later
 
 
 class WaitingQueue:
@@ -41,6 +42,7 @@ class WaitingQueue:
         self._waiting: dict[QueueEntry, int] = {}  # the number of its live items in the heaps
         self._by_order: list[tuple[int, Lane, float, int, QueueEntry]] = []
         self._by_age: list[tuple[float, int, QueueEntry]] = []
+        self._cold: list[tuple[int, Lane, float, int, QueueEntry]] = []
         self._short: list[tuple[int, Lane, float, int, QueueEntry]] = []
         self._numbers = count()
         # Start-time fair queueing, in tokens: a tenant's next request starts after the work of its last.
@@ -63,10 +65,12 @@ class WaitingQueue:
             if entry.lane >= Lane.MARKED:
                 self._next_start[entry.tenant] = entry.fair_start + entry.tokens
         number = self._waiting[entry] = next(self._numbers)
-        order = entry.fair_start if entry.lane >= Lane.MARKED else entry.arrived
-        heapq.heappush(self._by_order, (entry.priority, entry.lane, order, number, entry))
-        if entry.is_short and entry.lane >= Lane.MARKED:
-            heapq.heappush(self._short, (entry.priority, entry.lane, order, number, entry))
+        order = entry.fair_start if entry.lane >= Lane.MARKED else entry.arrived + entry.yields_s
+        heapq.heappush(self._by_order, item := (entry.priority, entry.lane, order, number, entry))
+        if entry.lane >= Lane.MARKED:
+            heapq.heappush(self._cold, item)
+            if entry.is_short:
+                heapq.heappush(self._short, item)
         heapq.heappush(self._by_age, (entry.arrived, number, entry))
         self.lanes[entry.lane] += 1
 
@@ -74,9 +78,16 @@ class WaitingQueue:
         if self._waiting.pop(entry, None) is not None:
             self.lanes[entry.lane] -= 1
             if len(self._by_order) + len(self._by_age) > 4 * len(self._waiting):  # let go of dead items
-                self._by_order = sorted(item for item in self._by_order if self._is_live(item))
-                self._by_age = sorted(item for item in self._by_age if self._is_live(item))
-                self._short = sorted(item for item in self._short if self._is_live(item))
+                heaps: list[list[Any]] = [self._by_order, self._by_age, self._cold, self._short]
+                for heap in heaps:
+                    heap[:] = sorted(filter(self._is_live, heap))
+
+    def make_warm(self, entry: QueueEntry, yields_s: float) -> None:
+        is_here = entry in self  # vLLM may hold it in a queue of its own, to limit loads
+        self.remove(entry)
+        entry.lane, entry.yields_s = Lane.WARM, yields_s
+        if is_here:
+            self.add(entry)
 
     def served(self, entry: QueueEntry) -> None:
         self._round = max(self._round, entry.fair_start or 0)
@@ -92,6 +103,9 @@ class WaitingQueue:
             return oldest
         short = self._top(self._short) if short_first and best.lane >= Lane.MARKED else None
         return short if short and short.priority == best.priority else best
+
+    def first_cold(self) -> QueueEntry | None:
+        return self._top(self._cold)
 
     def _top(self, heap: list[Any]) -> QueueEntry | None:
         while heap and not self._is_live(heap[0]):

@@ -66,7 +66,13 @@ def run(argv: Sequence[str]) -> None:
         "--data-dir",
         type=Path,
         metavar="DIR",
-        help="for responses, workspaces, offloaded text, verdicts and compiled code",
+        help="for responses, workspaces, offloaded text, verdicts, the disk tier and compiled code",
+    )
+    parser.add_argument(
+        "--kv-disk-size",
+        type=float,
+        metavar="GIB",
+        help="a tier of the cache on disk, which outlasts a restart (0). --kv-offloading-size is that in RAM",
     )
     parser.add_argument(
         "--record", type=Path, metavar="FILE.jsonl", help="add each served request, for explain and bench"
@@ -91,6 +97,11 @@ def run(argv: Sequence[str]) -> None:
         for name, backend in config.backends.items():
             if backend.api_key_env and not os.environ.get(backend.api_key_env):
                 raise ValueError(f"{own}: backends.{name}.api_key_env: that variable is not set")
+        if args.kv_disk_size is not None:
+            if not 0 <= args.kv_disk_size < 1 << 20:
+                raise ValueError(f"--kv-disk-size: {args.kv_disk_size:g} is not a size in GiB")
+            disk = config.disk.model_copy(update={"size_gib": args.kv_disk_size})
+            config = config.model_copy(update={"disk": disk})
         if args.data_dir:
             args.data_dir.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

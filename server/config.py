@@ -158,9 +158,25 @@ class PlannerSettings(Section):
 class SchedulerSettings(Section):
     """The table `[scheduler]`."""
 
-    max_wait_s: float = Field(default=300, ge=0)
+    max_wait_s: float = Field(default=120, ge=0)
     breakpoint_share: float = Field(default=0.5, ge=0, le=1)
     prefill_chunk: int | None = Field(default=None, gt=0)
+
+
+class DiskSettings(Section):
+    """The table `[disk]`."""
+
+    size_gib: float = Field(default=0, ge=0, lt=1 << 20)
+    folder: BesideConfig | None = None
+
+    @property
+    def turn_bytes(self) -> int:
+        """A token's text and its id take a thousandth of its keys and values, or less."""
+        return int(self.size_gib * (1 << 30)) // 50
+
+    @property
+    def block_bytes(self) -> int:
+        return 49 * self.turn_bytes
 
 
 class MaskSettings(Section):
@@ -245,6 +261,7 @@ class Config(Section):
     inspector: InspectorSettings = InspectorSettings()
     planner: PlannerSettings = PlannerSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
+    disk: DiskSettings = DiskSettings()
     mask: MaskSettings = MaskSettings()
     context: ContextSettings | None = None
     store: StoreSettings = StoreSettings()

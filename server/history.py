@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from warmline.server.turn import Conversation, EarlierTurn, Message, Turn, digest
+from warmline.server.turn import Conversation, EarlierTurn, Message, Turn, digest, hashed
 
 _KEYS = 400  # that a tenant may have for each MB of the ledger. A turn takes about 13
 _LINES = 24  # of a head, the longest, by which a turn is told from other agents'
@@ -33,7 +33,9 @@ class Signature:
     @classmethod
     def of(cls, system: Sequence[Message], tools: Collection[str]) -> "Signature":
         lines = (line.strip() for message in system for line in message.text.splitlines())
-        return cls({hash(line): len(line) for line in lines} | {hash((name,)): _TOOL for name in tools})
+        return cls(
+            {hashed(line): len(line) for line in lines} | {hashed("tool", name): _TOOL for name in tools}
+        )
 
     @property
     def size(self) -> int:
@@ -69,6 +71,14 @@ class _Served:
     replies: frozenset[bytes]  # their meanings
     ids: frozenset[str]  # that we issued in its reply
     proof: frozenset[str]  # the ids by which its own request proved whose it was
+
+
+@dataclass(frozen=True)
+class Filed:
+    """A served turn under its keys."""
+
+    served: _Served
+    keys: dict[bytes, bool]  # whether each has been that conversation's alone
 
 
 class Hashes:
@@ -223,7 +233,7 @@ class TurnIndex:
         after: Conversation,
         replies: Sequence[Message],
         ids: Collection[str],
-    ) -> None:
+    ) -> Filed:
         """`after` is as the turn's last run left it. `ids` were issued with the replies, and are proof."""
         turn, conversation, length = hashes.turn, hashes.turn.conversation, len(hashes.history)
         newest = [one for one in hashes.ids if one in conversation.issued][-1:]
@@ -245,9 +255,17 @@ class TurnIndex:
             proof=frozenset(newest if conversation.is_proven else ()),
         )
         keys = {key for reply in served.replies if length for key in hashes.keys(length, reply)}
-        for key in keys.union(self._name_keys(hashes), (hashes.key("id", one) for one in ids)):
-            before, was_unique = self._turns.get(key, (served, True))
-            self._turns[key] = served, was_unique and _is_one_conversation(before, served)
+        keys.update(self._name_keys(hashes), (hashes.key("id", one) for one in ids))
+        return self.file(Filed(served, dict.fromkeys(keys, True)))
+
+    def file(self, new: Filed) -> Filed:
+        """The same, less the keys' uniqueness where other conversations have had them."""
+        keys = {}
+        for key, is_unique in new.keys.items():
+            before, was_unique = self._turns.get(key, (new.served, True))
+            keys[key] = is_unique and was_unique and _is_one_conversation(before, new.served)
+            self._turns[key] = new.served, keys[key]
+        return Filed(new.served, keys)
 
     def forget(self, conversation: str) -> bool:
         """False if no turn of it was known."""

@@ -17,14 +17,14 @@ class Meter:
 class Charge:
     """Bytes on a meter, for as long as something refers to them, so shared data counts once."""
 
-    __slots__ = ("_meter", "_size")
+    __slots__ = ("_meter", "size")
 
     def __init__(self, meter: Meter, size: int) -> None:
-        self._meter, self._size = meter, size
+        self._meter, self.size = meter, size
         meter.used += size
 
     def __del__(self) -> None:
-        self._meter.used -= self._size
+        self._meter.used -= self.size
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -36,12 +36,17 @@ class Chain(Generic[T]):
     charge: Charge
 
 
-def unchain(chain: Chain[T] | None) -> list[T]:
+def links_of(chain: Chain[T] | None) -> list[Chain[T]]:
+    """From the first."""
     links = []
     while chain:
-        links.append(chain.items)
+        links.append(chain)
         chain = chain.before
-    return [item for items in reversed(links) for item in items]
+    return links[::-1]
+
+
+def unchain(chain: Chain[T] | None) -> list[T]:
+    return [item for link in links_of(chain) for item in link.items]
 
 
 def extend(chain: Chain[T] | None, items: Iterable[T], meter: Meter, size: int = 0) -> Chain[T]:
@@ -64,13 +69,9 @@ def rechain(
 
 def beginning(chain: Chain[T] | None, items: Sequence[T]) -> tuple[Chain[T] | None, int]:
     """The links with which `items` begin, and how many items they hold."""
-    links = []
-    while chain:
-        links.append(chain)
-        chain = chain.before
-    length = 0
-    for link in reversed(links):
+    shared, length = None, 0
+    for link in links_of(chain):
         if tuple(items[length : length + len(link.items)]) != link.items:
             break
-        chain, length = link, length + len(link.items)
-    return chain, length
+        shared, length = link, length + len(link.items)
+    return shared, length

@@ -19,6 +19,7 @@ _TENANTS = CollectorRegistry()  # the series whose first label is a tenant
 _Counter, _Histogram = partial(Counter, registry=_TENANTS), partial(Histogram, registry=_TENANTS)
 REQUESTS = _Counter("warmline_requests", "Requests for a reply, by how they ended", ["tenant", "outcome"])
 _PROMPT = _Counter("warmline_prompt_tokens", "Prompt tokens, by where they came from", ["tenant", "source"])
+_LOADED = _Counter("warmline_loaded_tokens", "Cached prompt tokens that came from a tier", ["tenant", "tier"])
 _OUTPUT = _Counter("warmline_output_tokens", "Tokens that the model wrote", ["tenant"])
 _MISSED = _Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["tenant", "cause"])
 _SECONDS = [0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
@@ -41,6 +42,9 @@ def count(report: Report, usage: Usage, tenant: str = "") -> None:
     _PROMPT.labels(name, "cache").inc(usage.cached)
     _PROMPT.labels(name, "computed").inc(usage.prompt - usage.cached)
     _OUTPUT.labels(name).inc(usage.output)
+    if report.cached_in:
+        _LOADED.labels(name, "ram").inc(report.cached_in.ram)
+        _LOADED.labels(name, "disk").inc(report.cached_in.disk)
     if report.miss:
         _MISSED.labels(name, report.miss.cause).inc(report.miss.tokens)
     if health := report.context:

@@ -102,6 +102,15 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class CachedIn:
+    """The cached tokens of a run, by where they were."""
+
+    gpu: int
+    ram: int
+    disk: int
+
+
+@dataclass(frozen=True)
 class Report:
     """The `warmline` field of a reply."""
 
@@ -110,6 +119,7 @@ class Report:
     changes: tuple[Change, ...]
     context: Health | None = None
     iterations: tuple[Iteration, ...] = ()
+    cached_in: CachedIn | None = None  # None if another server made the reply
 
     def json(self) -> Json:
         fields = asdict(self)

@@ -59,6 +59,11 @@ def digest(*parts: str | bytes) -> bytes:
     return state.digest()
 
 
+def hashed(*parts: str) -> int:
+    """Unlike `hash`, it is the same after a restart."""
+    return xxhash.xxh3_64_intdigest("\0".join(parts).encode(errors="surrogatepass"))
+
+
 @dataclass(frozen=True)
 class Call:
     """A model's call to a tool."""

@@ -28,7 +28,8 @@ LAYERS = [
 ]
 ADAPTERS = {
     *(f"scheduler.{name}" for name in "adapter gate masks pacing processor queue retention versions".split()),
-    *(f"benchmarks.{name}" for name in "cpu_tier scheduler simulator weightless".split()),
+    *(f"scheduler.{name}" for name in "copies disk host_runtime ram specs tier".split()),
+    *(f"benchmarks.{name}" for name in "scheduler simulator tiers weightless".split()),
 }
 HTTP = {"fastapi", "starlette", "httpx"}
 

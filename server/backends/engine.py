@@ -57,6 +57,7 @@ class Generation(Protocol):
     prompt: Sequence[int] = ()
     generated: Mapping[int, Sequence[int]]  # by choice
     interrupted: bool = False
+    loaded: Sequence[int] = (0, 0)  # cached tokens that came from RAM, and from disk
     drafted: int = 0  # tokens that were drafts, and took no step of their own
     first_token_at: float | None = None  # on the monotonic clock
     queue_s: float = 0  # until the scheduler took it up

@@ -38,7 +38,7 @@ from warmline.server.rendering import roles
 from warmline.server.rendering.dropped import dropped
 from warmline.server.rendering.effort import with_known_effort
 from warmline.server.rendering.encoding import Unplannable
-from warmline.server.reply import Diagnosis, End, Event, Health, Pending, Report, Start
+from warmline.server.reply import CachedIn, Diagnosis, End, Event, Health, Pending, Report, Start
 from warmline.server.threads import TenantThreads
 from warmline.server.turn import Message, RequestError, Role, Turn
 
@@ -237,10 +237,10 @@ class LocalBackend:
         """Releases its leases too. False if the ledger didn't know it."""
         self._idle.drop((tenant, conversation))
         await self._engine.release(tenant, conversation)
-        ledger = self._planner and self._planner_of(tenant).ledger
+        ledger = self._planner and self.planner_of(tenant).ledger
         return bool(ledger and await self._planning.run(tenant, ledger.forget, conversation))
 
-    def _planner_of(self, tenant: str) -> Planner:
+    def planner_of(self, tenant: str) -> Planner:
         assert isinstance(self._planning, Planners)
         return self._planning.planner(tenant)
 
@@ -265,7 +265,7 @@ class LocalBackend:
 
     def draft(self, turn: Turn, mask: Mask) -> Plan:
         """A plan of any length, from which nothing is learned. It blocks, so it is not for the event loop."""
-        planner, thread = self._planner_of(turn.tenant), self._planning.of(turn.tenant)
+        planner, thread = self.planner_of(turn.tenant), self._planning.of(turn.tenant)
         return thread.submit(planner.plan, turn, mask, self._measured(turn), counting=True).result()
 
     async def _plan(
@@ -276,7 +276,7 @@ class LocalBackend:
         if field := next(filter(turn.sampling.get, _OWN_PROMPT), None):
             return None, _plainly(turn, field)
         try:
-            planner = self._planner_of(turn.tenant)
+            planner = self.planner_of(turn.tenant)
             plan = await self._planning.run(
                 turn.tenant, partial(planner.plan, counting=counting), turn, mask, self._measured(turn)
             )
@@ -302,7 +302,7 @@ class LocalBackend:
     def _diagnose(self, turn: Turn, plan: Plan | None) -> Diagnosis:
         if not (plan and self._planner):
             return Diagnosis("unavailable")
-        planner = self._planner_of(turn.tenant)
+        planner = self.planner_of(turn.tenant)
         if (earlier := planner.ledger.by_reply(turn.compare_with or "")) is None:
             return Diagnosis("not_found")
         # Both vendors compare the prompts; an eviction is not a change, and only our own field tells of it.
@@ -325,8 +325,12 @@ class LocalBackend:
     ) -> End:
         """Tells the ledger and the inspector of a run, and adds its report. `health` is a future."""
         run, is_shown = request.run, self._config.inspector.prompts
-        planner = self._planner and self._planner_of(job.turn.tenant)
-        run.first_token_at, report = made.first_token_at, Report(job.hints.conversation, None, ())
+        planner = self._planner and self.planner_of(job.turn.tenant)
+        ram, disk = made.loaded
+        report = Report(
+            job.hints.conversation, None, (), cached_in=CachedIn(end.usage.cached - ram - disk, ram, disk)
+        )
+        run.first_token_at = made.first_token_at
         run.drafted, run.queue_s, run.prefill_s = made.drafted, made.queue_s, made.prefill_s
         if is_shown and planner and not plan:
             run.snapshot = PromptSnapshot([TokenSpan(array("I", made.prompt))], [])

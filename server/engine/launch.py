@@ -73,7 +73,9 @@ def serve(
         from warmline.server.engine.speculation import without_corpus
 
         without_corpus(args, bool(config.tenants or api_keys(args)))
-    with tempfile.TemporaryDirectory(prefix="warmline-") as folder, reaping(Path(folder)):
+        _add_tiers(args, config, data_folder(data_dir))
+    engine_id = args.kv_transfer_config.engine_id if args.kv_transfer_config else ""
+    with tempfile.TemporaryDirectory(prefix="warmline-") as folder, reaping(Path(folder), engine_id):
         if config:
             _install(args, config, Path(folder))
         if args.headless:  # engines or workers for a server on another node
@@ -83,6 +85,20 @@ def serve(
         uvloop.run(_run(args, expect_plugin=config is not None))
     if config and not args.warmline_drain.was_asked:
         raise SystemExit("warmline: the engine died. The log above has the cause.")
+
+
+def _add_tiers(args: Namespace, config: Config, data: Path) -> None:
+    """Our own connector talks to no other host and is no bar to speculation, so it is added last."""
+    from warmline.server.engine.tiers import add_tiers
+
+    folder = args.warmline_disk = config.disk.folder or data / "cache"
+    if config.disk.size_gib:
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise SystemExit(f"warmline: --kv-disk-size: {folder}: {error.strerror}") from None
+    add_tiers(args, config.disk, folder, vars(args).pop("warmline_model", None), is_on_one_host(args))
 
 
 def api_keys(args: Namespace) -> list[str]:
@@ -169,6 +185,7 @@ def _fit_to_model(args: Namespace, speculate: SpeculateMode | None) -> None:
         return
     choose_parsers(args, renderer)
     if speculate:
+        args.warmline_model = renderer.inner.model_config
         choose_speculation(args, speculate, renderer.inner.model_config)
     if current_platform.is_cpu() and args.dtype == "auto" and not renderer.inner.model_config.is_hybrid:
         args.dtype = _cpu_dtype()

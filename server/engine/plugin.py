@@ -1,10 +1,12 @@
 """The endpoint plugin that vLLM loads: it puts our routes in place of vLLM's and builds the service."""
 
+import atexit
 import logging
 import sys
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, FastAPI
@@ -36,8 +38,10 @@ from warmline.server.measuring.runner import Measuring
 from warmline.server.measuring.verdicts import Verdicts, judged, load
 from warmline.server.planner.plan import Limits
 from warmline.server.planner.rewrites import Rewrite
+from warmline.server.serving.saved import SavedTurns
 from warmline.server.serving.service import Service
 from warmline.server.threads import SWITCH_S
+from warmline.server.turn import digest
 
 _START_S = 60  # that a GPU's start waits for the measuring
 _VERDICTS = {"yes": "on", "no": "off", "wrong": "turned off, since it would be served wrong"}
@@ -61,7 +65,7 @@ class Plugin:
         vllm_config = engine_client.vllm_config
         reasoning_parser = args.structured_outputs_config.reasoning_parser
         handler = versions.taking_token_ids(state.openai_serving_chat, args)
-        engine = VllmEngine(handler, _limits(vllm_config), reasoning_parser, _ranks(vllm_config))
+        engine = VllmEngine(handler, _limits(vllm_config, args), reasoning_parser, _ranks(vllm_config))
 
         engine.links = Links(args.allowed_media_domains or (), config.server.private_media)
         engine.links.install()
@@ -91,6 +95,10 @@ class Plugin:
         local = LocalBackend(engine, config, planner, compiler, tables)
         state.measuring = await _measuring(local, model, engine.limits, args)
         state.warmline = Service(local, config, store, workspaces)
+        if config.disk.size_gib and planner:
+            saved = SavedTurns(args.warmline_disk / "turns", config.disk.turn_bytes, _stamp(model, args))
+            atexit.register(saved.close)
+            state.warmline.conversations.restore(saved)
         state.while_connected = http.while_connected
         state.forces_usage, state.excludes_tools = (
             args.enable_force_include_usage,
@@ -129,11 +137,22 @@ def _without_query(record: logging.LogRecord) -> bool:
     return True
 
 
-def _limits(vllm_config: Any) -> Limits:
-    cache = vllm_config.cache_config
-    offloads = vllm_config.kv_transfer_config is not None or cache.kv_offloading_size
-    tokens = None if offloads else cache.num_gpu_blocks * cache.block_size
+def _limits(vllm_config: Any, args: Namespace) -> Limits:
+    """The size of an operator's own connector isn't known."""
+    cache, figures = vllm_config.cache_config, read_gauges(args.warmline_gauges)
+    in_tiers = int(figures["ram_tier_tokens"] + figures["disk_tier_tokens"])
+    is_known = in_tiers or not (vllm_config.kv_transfer_config or cache.kv_offloading_size)
+    tokens = cache.num_gpu_blocks * cache.block_size + in_tiers if is_known else None
     return Limits(vllm_config.model_config.max_model_len, cache.block_size, tokens)
+
+
+def _stamp(model: CheckedModel, args: Namespace) -> str:
+    """Stands for all that makes a prompt's tokens: the flags, the vocabulary, the template and our code."""
+    config: Config = args.warmline
+    vocabulary = repr(sorted(model.renderer.inner.tokenizer.get_vocab().items()))
+    code = (file.read_bytes() for file in sorted(Path(metrics.__file__).parent.rglob("*.py")))
+    options = repr((args.default_chat_template_kwargs, config.planner.notes, config.planner.volatile))
+    return digest(args.warmline_settings, vocabulary, model.renderer.source, options, *code).hex()
 
 
 def _ranks(vllm_config: Any) -> Ranks | None:

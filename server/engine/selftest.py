@@ -5,9 +5,11 @@ A new vLLM release can break one without any error: the reply is a 200, and the 
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from random import Random
 from secrets import token_hex
 from typing import Any
 
@@ -16,10 +18,10 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from warmline.kernels.syntax import Grammar, piece
 from warmline.scheduler import versions
-from warmline.scheduler.hints import Hints
+from warmline.scheduler.hints import EMPTY, Hints
 from warmline.server.backends.engine import Job, PromptMismatch
 from warmline.server.engine.generation import VllmEngine
-from warmline.server.engine.proxy import EngineProxy
+from warmline.server.engine.proxy import EngineProxy, tell_schedulers
 from warmline.server.masking.policy import NO_CALLS
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.planner.planner import Planner
@@ -27,8 +29,10 @@ from warmline.server.turn import Message, RequestError, Turn
 
 _SECONDS = 900  # for one check; a GPU may compile kernels at its first request
 _TENANT = "self-test"  # no key's hash has this form
+_PROSE = "Seven quick agents read twelve long files, and each of them wrote one short answer."
 _WORD = "zqj"  # that no model says by itself
 _BLOCKS = 3  # of a prompt that must hit: its last block is computed again, and a drafter drops one more
+_NOISE = 1e-3  # in a log-probability, beyond what a cold run and a warm one differ by
 _TESTED = f"Use vLLM {' or '.join(versions.TESTED)} (this is {versions.RELEASE})"
 _ADVICE = {
     "prompt": "The model would not see the prompt that was planned. "
@@ -37,6 +41,7 @@ _ADVICE = {
     "mask": f"Tool masks would not hold. {_TESTED}, and try --speculate off, with no --speculative-config.",
     "mask on the device": "Tool masks would not hold. Turn mask.on_device off; it needs model runner V2.",
     "lease": f"The scheduler would not keep or free a conversation's blocks. {_TESTED}.",
+    "tiers": "Answers would be made from wrong blocks. Pass --kv-offloading-size 0, and no --kv-disk-size.",
     "cache": f"Every turn would be prefilled again. {_TESTED}, or pass --no-enable-prefix-caching.",
 }
 
@@ -68,6 +73,8 @@ class SelfTest:
             passed = [await self._check("prompt", self._prompt)]
             for checks in await asyncio.gather(*map(self._on_rank, self.engine.ranks)):
                 passed += checks
+            for rank in self.engine.ranks:  # one by one, since it empties every rank's cache
+                passed.append(await self._check("tiers", self._tiers, rank))
         versions.forget_render_times()
         names = ", ".join(dict.fromkeys(filter(None, passed)))
         logger.info("Self-test passed in %.1f s: %s", time.monotonic() - began, names or "nothing applies")
@@ -157,6 +164,45 @@ class SelfTest:
             raise _Failed(f"a prompt of {length} tokens was sent twice, and none of it was cached")
         return True
 
+    async def _tiers(self, rank: int | None) -> bool:
+        """A prompt whose blocks come back from each tier must give what it does with them on the GPU."""
+        hints, other = (Hints(_TENANT, token_hex(8), token_hex(8), is_probe=True) for _ in range(2))
+        tiers = (await self._generate(hints, rank, 1)).report["tiers"]
+        if not (tiers and (length := await self._cacheable_length(hints, rank))):
+            return False
+        cold, warm = [await self._odds(hints, rank, length + 1) for _ in range(2)]
+        allowed, loaded = _NOISE + 4 * _distance(cold[0], warm[0]), []
+        for at, tier in enumerate(tiers):
+            while (await self._generate(other, rank, 1)).report["copying"]:
+                await asyncio.sleep(0.01)
+            await tell_schedulers(self.client, EMPTY + ("gpu", "ram")[at])
+            await self._odds(other, rank, length + 1, first=length)  # overwrites what emptying leaves behind
+            odds, proxy = await self._odds(hints, rank, length + 1)
+            loaded.append(proxy.loaded[at])
+            if (distance := _distance(odds, warm[0])) > allowed and proxy.loaded[at]:
+                raise _Failed(f"with blocks from the {tier} tier, a log-probability is off by {distance:.3g}")
+            if not proxy.loaded[at]:
+                logger.warning("The self-test's prompt did not come back from the %s tier", tier)
+        for own in (hints, other):
+            await self.engine.release(own.tenant, own.conversation)
+        return all(loaded)
+
+    async def _odds(
+        self, hints: Hints, rank: int | None, length: int, first: int = 0
+    ) -> tuple[list[float], EngineProxy]:
+        """The likeliest next tokens' log-probabilities, for a prompt in which no two blocks are alike."""
+        proxy, model = EngineProxy(self.client, hints, None, None), self.client.model_config
+        words = self.client.renderer.tokenizer.encode(_PROSE, add_special_tokens=False)
+        tokens = Random(first).choices(words, k=length)
+        most = min(model.max_logprobs, 5) if model.max_logprobs >= 0 else 5
+        params = SamplingParams(max_tokens=1, temperature=0, logprobs=most)
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        prompt = tokens_input(tokens, cache_salt=hints.conversation)
+        (output,) = [
+            one async for one in proxy.generate(prompt, params, token_hex(8), data_parallel_rank=rank)
+        ]
+        return sorted(one.logprob for one in output.outputs[0].logprobs[0].values()), proxy
+
     async def _cacheable_length(self, hints: Hints, rank: int | None) -> int:
         """By the scheduler's own blocks, which may be larger than the config's. 0 if nothing can hit."""
         report = (await self._generate(hints, rank, 1)).report
@@ -176,3 +222,9 @@ class SelfTest:
         async for _ in proxy.generate(prompt, params, token_hex(8), data_parallel_rank=rank):
             pass
         return proxy
+
+
+def _distance(ones: list[float], others: list[float]) -> float:
+    """Blocks of garbage may give NaN."""
+    distances = [abs(one - other) for one, other in zip(ones[::-1], others[::-1], strict=False)]
+    return math.inf if any(map(math.isnan, distances)) else max(distances)

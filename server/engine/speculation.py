@@ -22,8 +22,8 @@ _HEAD_DRAFTS = 3  # each takes a pass through the heads, and the later ones are 
 _HOST_DRAFTS = 12  # the scheduler cuts these, draft by draft
 _MATCH = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
 # With these vLLM refuses to speculate, or can't draft less as the batch fills.
-_SIZES = ("data_parallel_size", "pipeline_parallel_size", "decode_context_parallel_size")
-_FLAGS = ("enable_dbo", "enable_lora", "kv_transfer_config", "logits_processors", "watermark_config")
+_SIZES = ("pipeline_parallel_size", "decode_context_parallel_size")
+_FLAGS = ("enable_dbo", "enable_lora", "logits_processors", "watermark_config")
 
 logger = logging.getLogger("vllm.warmline")
 
@@ -96,6 +96,8 @@ def _obstacle(args: Namespace, model: Any, has_heads: bool) -> str:
         (one for one in _FLAGS if getattr(args, one, None)), None
     ):
         return f"--{flag.replace('_', '-')} is set"
+    if args.data_parallel_size > 1 and model.is_moe:  # the ranks of a dense model don't wait for each other
+        return "--data-parallel-size is set for a mixture of experts"
     if not (HAS_TRITON or versions.HAS_RUNNER_V1):
         return "vLLM needs Triton for it"
     if model.is_encoder_decoder or model.is_diffusion or model.is_attention_free:

@@ -11,7 +11,7 @@ from warmline.server.planner.floating import lift
 from warmline.server.planner.places import MAX_PLACES, Place
 from warmline.server.planner.view import Head
 from warmline.server.rendering.parts import EMPTIED
-from warmline.server.turn import Message, Tool
+from warmline.server.turn import Message, Tool, hashed
 
 MAX_AGENTS = 64
 MIN_GAIN_TOKENS = 1024  # that a layout must let conversations share
@@ -56,6 +56,12 @@ class Agents:
         """`tools_follow` says that the template writes the tools after the instructions."""
         self._count, self._tools_follow, self._agents = count, tools_follow, list[Agent]()
 
+    def of(self, head: Head) -> Agent:
+        return self._find(head)
+
+    def restore(self, head: Head, agent: Agent) -> None:
+        self._put(self._find(head), agent)
+
     def places(self, head: Head) -> frozenset[Place]:
         return frozenset(self._find(head).places)
 
@@ -70,7 +76,7 @@ class Agents:
     def arrange(self, head: Head, system: tuple[Message, ...], learns: bool) -> Layout:
         """`system` is the head's, less what floats. Earlier heads only say which of its text is stable."""
         agent, paragraphs = self._find(head), _paragraphs(system)
-        varies = [hash(one.strip()) not in agent.stable for one in paragraphs]
+        varies = [hashed(one.strip()) not in agent.stable for one in paragraphs]
         if 2 * sum(map(len, compress(paragraphs, varies))) > sum(map(len, paragraphs)):
             return Layout(system, head.tools)
         if learns:
@@ -79,7 +85,7 @@ class Agents:
         tools = tuple(sorted(head.tools, key=lambda tool: order[tool.meaning]))
         definitions = json.dumps([tool.definition() for tool in tools], ensure_ascii=False)
         tools = tools if tools != head.tools and self._is_worth(definitions) else head.tools
-        if any(varies) and hash(head.text) != agent.first:  # that one has its own blocks in the cache
+        if any(varies) and hashed(head.text) != agent.first:  # that one has its own blocks in the cache
             kept = [one for one, moves in zip(paragraphs, varies, strict=True) if not moves]
             if self._is_worth("".join(kept[varies.index(True) :]) + definitions * self._tools_follow):
                 spans = (range(*ends) for ends in pairwise(accumulate(map(len, paragraphs), initial=0)))
@@ -95,7 +101,9 @@ class Agents:
                 rest = lift(head.system, (), [*agent.places, *new], ()).system
                 if 2 * shared >= _lines(rest).size:
                     return agent
-        return Agent(tuple(tool.meaning for tool in head.tools), whole, hash(head.text), _hashes(head.system))
+        return Agent(
+            tuple(tool.meaning for tool in head.tools), whole, hashed(head.text), _hashes(head.system)
+        )
 
     def _put(self, old: Agent, new: Agent) -> None:
         """One-off prompts must not push out an agent whose places cost a miss to learn."""
@@ -112,7 +120,7 @@ def _lines(system: Sequence[Message]) -> Signature:
 
 
 def _hashes(system: Sequence[Message]) -> frozenset[int]:
-    return frozenset(hash(one.strip()) for one in _paragraphs(system))
+    return frozenset(hashed(one.strip()) for one in _paragraphs(system))
 
 
 def _paragraphs(system: Sequence[Message]) -> list[str]:

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from warmline.server.memory import Chain, Charge, Meter
 from warmline.server.planner.view import Head, View
 from warmline.server.rendering.encoding import Piece
-from warmline.server.turn import EarlierTurn, Message, Tool, digest
+from warmline.server.turn import EarlierTurn, Message, Tool, digest, hashed
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Entry:
 
 def beginning_of(system: tuple[Message, ...], history: tuple[Message, ...]) -> int:
     """A hash of the instructions and the first message."""
-    return hash(tuple(message.text for message in (*system, *history[:1])))
+    return hashed(*(message.text for message in (*system, *history[:1])))
 
 
 class Ledger:

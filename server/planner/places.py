@@ -7,10 +7,11 @@ from os.path import commonprefix
 
 from warmline.server.planner.blocks import Outline
 from warmline.server.planner.diff import Diff, Unit
+from warmline.server.turn import hashed
 
 MAX_PLACES = 16  # for each agent
 
-_EDGE = hash("")  # stands for the text's beginning or end, since no unit is empty
+_EDGE = hashed("")  # stands for the text's beginning or end, since no unit is empty
 _LEAD = re.compile(r".*?(?:[^\W\d]\W{0,2}[:：=>]|0)")
 _MAX_LEAD = 100
 
@@ -29,7 +30,7 @@ class Place:
 
     def find(self, units: Sequence[Unit]) -> range:
         """Empty if it isn't there."""
-        hashes = [_EDGE, *(hash(unit.text) for unit in units), _EDGE]
+        hashes = [_EDGE, *(hashed(unit.text) for unit in units), _EDGE]
         start = None
         for at in range(len(units) + 1):
             if start is not None and hashes[at + 1] == self.until:
@@ -41,7 +42,7 @@ class Place:
         return range(0)
 
     def _leads(self, unit: Unit) -> bool:
-        return self.lead is None or hash(masked(unit)[: self.lead[0]]) == self.lead[1]
+        return self.lead is None or hashed(masked(unit)[: self.lead[0]]) == self.lead[1]
 
     def _end(self, units: Sequence[Unit], hashes: list[int], start: int) -> int:
         if self.through is not None:
@@ -64,7 +65,7 @@ def places_of(diff: Diff, block: range, in_head: bool) -> set[Place]:
         )
 
     around = [block.start - 1, block.stop]
-    after, until = (hash(diff.units[at].text) if 0 <= at < len(diff.units) else _EDGE for at in around)
+    after, until = (hashed(diff.units[at].text) if 0 <= at < len(diff.units) else _EDGE for at in around)
     by_lead = next(filter(fits, by_beginning([own for _, own in sides if own], in_head, after)), None)
     # A user's words have other neighbours each time, and what comes between a field's may be anything.
     if by_lead and (not in_head or (by_lead.through is None and not by_lead.items)):
@@ -79,9 +80,9 @@ def by_beginning(forms: Sequence[Sequence[Unit]], in_head: bool, after: int | No
     is_telling = sum(map(str.isalpha, lead)) >= 3
     if not lead or (after is None and not is_telling):
         return
-    place = Place(in_head, (len(lead), hash(lead)), None if is_telling else after)
+    place = Place(in_head, (len(lead), hashed(lead)), None if is_telling else after)
     last = forms[-1][-1].text
-    closed = [replace(place, through=hash(last))] if len(forms[-1]) > 1 else []
+    closed = [replace(place, through=hashed(last))] if len(forms[-1]) > 1 else []
     items = replace(place, items=len(Outline(forms[-1]).items))
     yield from [*closed, place, items] if last.lstrip().startswith("</") else [place, items, *closed]
 

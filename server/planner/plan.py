@@ -19,7 +19,7 @@ class Limits:
 
     context: int
     block: int
-    cache: int | None = None  # None if unknown, as with an offload tier
+    cache: int | None = None  # with its tiers. None if unknown
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Planner:
         self.ledger = Ledger(settings.ledger_mb << 20)
         self.encoder = Encoder(template.codec, self.traits, self.ledger.meter)
         self._prompter = Prompter(template, self.traits, self.encoder, limits.context - 1, think_end)
-        self._agents = Agents(self.encoder.count, self.traits.tools == "after the system text")
+        self.agents = Agents(self.encoder.count, self.traits.tools == "after the system text")
         self._limits, self._clock = limits, clock
         self._computed = Meter()  # tokens, by the engine
 
@@ -126,7 +126,7 @@ class Planner:
     def _drafter(self, request: Request, learns: bool) -> Drafter:
         dates = tuple(map(request.now.strftime, self.traits.dates))
         writer = NoteWriter(request, self.encoder.count)
-        return Drafter(request, writer, self.ledger, self._agents, dates, learns)
+        return Drafter(request, writer, self.ledger, self.agents, dates, learns)
 
     def _prompt(self, request: Request, draft: Draft, parent: Entry | None, counting: bool) -> Prompt:
         turn, view, options = request.turn, draft.view, _options(request.turn)

@@ -87,6 +87,7 @@ class ReplyAccumulator:
         report = replace(
             reports[-1],
             miss=next((one.miss for one in reports if one.miss), None),
+            cached_in=reports[0].cached_in,
             changes=tuple(dict.fromkeys(change for one in reports for change in one.changes)),
             iterations=() if is_plain else tuple(self._iterations),
         )

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from warmline.server.backends.inbox import Inbox
 from warmline.server.backends.local import LocalBackend
-from warmline.server.history import Hashes, TurnIndex
+from warmline.server.history import Filed, Hashes, TurnIndex
 from warmline.server.inspector.records import Records
 from warmline.server.reply import End
 from warmline.server.serving.fork_points import ForkPoint, ForkPoints
 from warmline.server.serving.names import Names
+from warmline.server.serving.saved import SavedTurn, SavedTurns
 from warmline.server.serving.steering import Inboxes
 from warmline.server.threads import TenantThreads
 from warmline.server.turn import Conversation, RequestError, Turn
@@ -30,6 +31,18 @@ class Conversations:
         self.inboxes, self.names = Inboxes(), Names()
         self._indexes = defaultdict[str, TurnIndex](lambda: TurnIndex(ledger_mb))
         self._threads = TenantThreads()
+        self._saved: SavedTurns | None = None
+
+    def restore(self, saved: SavedTurns) -> None:
+        """Takes in the turns of the last run, and saves all from now on. For before the first request."""
+        self._saved = saved
+        for tenant, turn in saved.read(lambda tenant: self._local.planner_of(tenant).ledger):
+            planner, served = self._local.planner_of(tenant), turn.filed.served
+            planner.ledger.add(served.run.lease, replace(turn.entry, computed=0))
+            planner.agents.restore(turn.entry.head, turn.agent)
+            self._indexes[tenant].file(turn.filed)
+            if served.name:
+                self.names.claim(tenant, served.name, turn.end_user)
 
     async def resolved(self, turn: Turn) -> tuple[Turn, Hashes]:
         """The turn with its conversation."""
@@ -41,7 +54,21 @@ class Conversations:
         """Later requests may continue this reply. `conversation` is as its last run left it."""
         ids = [reply_id, *(one for ending in end.endings for one in ending.issued)]
         replies, tenant = [ending.message for ending in end.endings], hashes.turn.tenant
-        self._threads.of(tenant).submit(self._indexes[tenant].add, hashes, conversation, replies, ids)
+        index = self._indexes[tenant]
+        self._threads.of(tenant).submit(
+            lambda: self._save(hashes.turn, index.add(hashes, conversation, replies, ids))
+        )
+
+    def _save(self, turn: Turn, filed: Filed) -> None:
+        planner = self._saved and self._local.planner_of(turn.tenant)
+        if self._saved and planner and (entry := planner.ledger.get(filed.served.run)):
+            user = turn.end_user
+            self._saved.add(
+                turn.tenant,
+                filed.served.conversation,
+                turn.is_side,
+                lambda: SavedTurn(filed, entry, planner.agents.of(entry.head), user),
+            )
 
     def reached(self, turn: Turn, point: ForkPoint) -> None:
         """Forks start from here now, unless a side request would take an agent's place."""
@@ -89,4 +116,6 @@ class Conversations:
     async def _forget_prompts(self, tenant: str, conversation: str) -> bool:
         had_point = self._points.forget(tenant, conversation)
         was_indexed = await self._threads.run(tenant, self._indexes[tenant].forget, conversation)
+        if self._saved:
+            await self._threads.run(tenant, self._saved.forget, tenant, conversation)
         return await self._local.forget(tenant, conversation) or had_point or was_indexed

@@ -18,7 +18,9 @@ SPECS = ["full", "sliding", "full and sliding", "full and mamba"]
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize(("spec", "offload"), [*((spec, False) for spec in SPECS), ("full", True)])
+@pytest.mark.parametrize(
+    ("spec", "offload"), [*((spec, 0) for spec in SPECS), ("full", 40), ("full and sliding", 200)]
+)
 def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.request import RequestStatus
@@ -73,7 +75,8 @@ def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
             preemptions.extend(request.num_preemptions for request in self.requests)
             assert all(request.is_finished() for request in self.requests)
             assert self.rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == blocks
-            assert len(self.rig.scheduler.admission.leases) == len(self.rig.scheduler.admission.queue) == 0
+            admission = self.rig.scheduler.admission
+            assert len(admission.leases) == len(admission.kept) == len(admission.queue) == 0
 
     brief = settings(
         max_examples=25, stateful_step_count=25, phases=[Phase.generate]
@@ -164,7 +167,7 @@ def test_a_reply_that_is_stopped_to_steer_keeps_its_blocks_from_cold_requests(is
 
 
 def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_leaves_leases_alone():
-    rig = Rig(offload=True)
+    rig = Rig(offload=1024)
     rig.serve("old", 400)
     for number in range(5):
         rig.serve(number, 300)
@@ -176,7 +179,7 @@ def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_leaves_leases_alone(
 
 
 def test_a_turn_whose_history_is_in_the_cpu_tier_goes_before_cold_ones():
-    rig = Rig(offload=True, max_num_seqs=1)
+    rig = Rig(offload=1024, max_num_seqs=1)
     rig.serve("agent", 400)
     for number in range(5):
         rig.serve(number, 300)
@@ -192,7 +195,7 @@ def test_a_turn_whose_history_is_in_the_cpu_tier_goes_before_cold_ones():
 
 def test_a_tier_is_asked_only_within_a_step_and_again_if_it_needs_time(monkeypatch):
     """On vLLM 0.36 a look-up takes a lock, which only the step's end gives back."""
-    rig = Rig(offload=True, max_num_seqs=1)
+    rig = Rig(offload=1024, max_num_seqs=1)
     rig.add("busy", 32, output=50)
     rig.step()
     answers = [(400, True), (None, False)]
@@ -206,7 +209,7 @@ def test_a_tier_is_asked_only_within_a_step_and_again_if_it_needs_time(monkeypat
 
 def test_a_turn_that_waits_for_its_turn_to_load_runs_once():
     """With this limit vLLM 0.36 holds it in a queue of its own."""
-    rig = Rig(offload=True, max_num_inflight_kv_loads=1)
+    rig = Rig(offload=1024, max_num_inflight_kv_loads=1)
     rig.serve("agent", 400)
     for number in range(5):
         rig.serve(number, 300)

@@ -3,37 +3,11 @@
 from collections import deque
 from functools import partial
 from itertools import count
-from types import SimpleNamespace
 
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.settings import Settings
 
 BLOCK, BLOCKS = 16, 64
-
-
-def with_cpu_tier(kind, vllm_config, kv_cache_config, **options):
-    """The scheduler's half of vLLM's offloading. The worker's half needs a GPU; `transferred` plays it."""
-    from vllm.config import KVTransferConfig
-
-    vllm_config.kv_transfer_config = KVTransferConfig(
-        kv_connector="OffloadingConnector",
-        kv_role="kv_both",
-        kv_connector_extra_config={"cpu_bytes_to_use": 1 << 22},
-    )
-    kv_cache_config.kv_cache_tensors = [SimpleNamespace(size=4096 * kv_cache_config.num_blocks)]
-    # The same for vLLM 0.36.
-    kv_cache_config.pipeline_stages = [SimpleNamespace(bytes_per_block=4096, layers=["layer0"])]
-    kv_cache_config.global_kv_cache_groups = kv_cache_config.kv_cache_groups
-    return kind(vllm_config=vllm_config, kv_cache_config=kv_cache_config, **options)
-
-
-def transferred(jobs):
-    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
-    from vllm.v1.outputs import KVConnectorOutput
-
-    done = OffloadingWorkerMetadata(dict.fromkeys([*jobs.load_jobs, *jobs.store_jobs], 1))
-    loaded = {job.req_id for job in jobs.load_jobs.values()}
-    return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
 
 
 def layers():
@@ -55,7 +29,7 @@ def layers():
 
 
 class Rig:
-    """An asynchronous scheduler plans a step before the last one's result is in."""
+    """An asynchronous scheduler plans a step before the last one's result is in. `offload` is in blocks."""
 
     def __init__(
         self,
@@ -63,17 +37,19 @@ class Rig:
         is_async=False,
         blocks=BLOCKS,
         step_tokens=128,
-        offload=False,
+        offload=0,
         settings=(),
         **options,
     ):
         from warmline.benchmarks import weightless
+        from warmline.benchmarks.tiers import Link, with_tiers
         from warmline.scheduler.adapter import WarmlineScheduler
 
         kinds = layers()
         self.weightless, self.now, self.is_async = weightless, 0.0, is_async
         kind = partial(WarmlineScheduler, settings=Settings(**dict(settings)), clock=lambda: self.now)
-        kind = partial(with_cpu_tier, kind) if offload else kind
+        kind = partial(with_tiers, kind, offload, True) if offload else kind
+        self.link = Link(block_s=0)
         specs = [kinds[name] for name in spec.split(" and ")]
         self.scheduler = weightless.make_scheduler(
             kind, specs, blocks, step_tokens, async_scheduling=is_async, **options
@@ -96,7 +72,7 @@ class Rig:
         self.now += took(step.total_num_scheduled_tokens)
         self.cached |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         output = self.weightless.sampled(self.scheduler, step)
-        output.kv_connector_output = step.kv_connector_metadata and transferred(step.kv_connector_metadata)
+        output.kv_connector_output = self.link.finished(self.link.submit(step, self.now))
         self.flying.append((step, output))
         self.land(keep=self.is_async)
         return step

@@ -1,6 +1,7 @@
 """For each release of vLLM, a server with the defaults, and one that speculates and masks on the device."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -49,6 +50,7 @@ def serving(start, release, model, tokens, *flags):
     ) as client:
         log = client.log.read_text()
         assert f"version {release}" in log and "Self-test passed" in log and "untested" not in log
+        assert re.search("Self-test passed.* tiers", log)
         assert "V2 Model Runner" in log or release != INSTALLED  # the newer one has no other
         eventually(lambda: client.get("/v1/warmline/overview").json()["rewrites"]["measured"])
         client.pool, client.first_metrics = tokens, client.get("/metrics").text
@@ -58,7 +60,7 @@ def serving(start, release, model, tokens, *flags):
 
 @pytest.fixture(scope="package")
 def plain(start, release, small_model):
-    yield from serving(start, release, small_model, 24_000)
+    yield from serving(start, release, small_model, 24_000, "--kv-offloading-size", "0.05")
 
 
 @pytest.fixture(scope="package")
@@ -70,4 +72,6 @@ def speculating(start, release, small_model, tmp_path_factory):
         "seed: 0" if release == INSTALLED else f"speculative-config: '{drafts}'"
     )
     files = [part for name in ("ours.toml", "vllm.yaml") for part in ("--config", str(folder / name))]
-    yield from serving(start, release, small_model, 2048, *files)
+    yield from serving(
+        start, release, small_model, 2048, *files, "--kv-offloading-size=0.01", "--kv-disk-size=0.01"
+    )
