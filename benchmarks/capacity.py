@@ -29,7 +29,7 @@ class Crowd(Simulation):
         copies = [order[number % len(order)] for number in range(count)]
         # Agents that began together would all be at their longest together.
         starts = [draw.uniform(0, self._duration(trace, setup)) for trace in copies[:agents]]
-        left = setup.kv_tokens - round(agents * cost.window_bytes / cost.token_bytes)
+        left = setup.kv_tokens - round(agents * (cost.window_bytes + cost.state_bytes) / cost.token_bytes)
         if left < least_cache(traces):
             raise _TooSlow
         super().__init__(copies, replace(setup, kv_tokens=left))
@@ -73,7 +73,7 @@ def capacity(traces: Sequence[Trace], setup: Setup, target_s: float, percentile:
 
     if agents := _most(fits):
         return {"agents": agents} | found[agents]
-    alone = replace(setup, conversations=1, hardware=replace(setup.hardware, window_bytes=0))
+    alone = replace(setup, conversations=1, hardware=replace(setup.hardware, window_bytes=0, state_bytes=0))
     return {"agents": 0} | Crowd(traces, alone, np.inf, percentile).run()
 
 

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 _GIB = 1 << 30
 _LAYER_S = 22e-6  # that a layer's small kernels take, however little there is to do
 _STEP_S = 1e-3  # a guess, for what no measurement covers: inputs, writing the cache, sampling, gaps
+_LINK_A_SECOND, _DISK_A_SECOND = 25e9, 3e9  # bytes each way: PCIe 4 x16, and an NVMe drive
 _PADDING = 48  # tokens of context that a decoding request costs beyond its own
 _MEMORY_SHARE, _ACTIVATION_BYTES = 0.9, 2 * _GIB
 _BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4.25}  # of formats whose config doesn't say
+_RECURRENT = ("linear_attention", "mamba")
 _WITH_HISTORY = ("full_attention", "attention", "global_attention")
 
 
@@ -74,10 +76,17 @@ class Hardware:
     expert_share: float = 1  # of the experts, that one token uses
     token_bytes: float = 128 << 10
     window_bytes: float = 0  # that a conversation holds in sliding-window layers
+    state_bytes: float = 0  # that it holds in recurrent layers
     kv_tokens: int = 430_000
 
-    def step_s(self, spans: Sequence[tuple[int, int]]) -> float:
+    def load_s(self, tokens: int, from_disk: bool = False) -> float:
+        """Between RAM and the cards, each of which has its own link, or from the disk to RAM."""
+        return tokens * self.token_bytes / (_DISK_A_SECOND if from_disk else self.count * _LINK_A_SECOND)
+
+    def step_s(self, spans: Sequence[tuple[int, int]], drafts: int = 0) -> float:
         """`spans` has the first token and the end of what each request computes in the step.
+
+        A span of up to `drafts` tokens and one more is decoded: its tokens share the reading of its context.
 
         Kernels run one after another, so their times add up: no prefill hides behind decoding's attention.
         """
@@ -86,19 +95,23 @@ class Hardware:
         tokens = sum([end - start for start, end in spans])
         experts = self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
         reading = (self.weight_bytes - self.unread_bytes + experts) / reads / own.dense_reading
-        work = tokens * self.flops_a_token + len(spans) * self.flops_sampled
+        decoded = [(start, end) for start, end in spans if end - start <= 1 + drafts]
+        sampled = len(spans) + sum([end - start - 1 for start, end in decoded]) * bool(drafts)
+        work = tokens * self.flops_a_token + sampled * self.flops_sampled
         dense = math.hypot(reading, work / flops / own.dense_arithmetic)  # a little over the longer
 
         context_s = self.token_bytes / reads / own.attention_reading
         attended_s = self.flops_attended / flops / own.attention_arithmetic
-        decoding = context_s * sum([end + _PADDING for start, end in spans if end - start == 1])
+        decoding = context_s * sum([end + _PADDING for _, end in decoded])
         prefills = [
             max(attended_s * max(end - start, own.least_chunk) * (start + end) / 2, context_s * end)
-            for start, end in (spans if tokens > len(spans) else ())
-            if end - start > 1
+            for start, end in (spans if len(decoded) < len(spans) else ())
+            if end - start > 1 + drafts
         ]
         attention = decoding * (own.mixed if prefills else 1) + sum(prefills)
-        return _STEP_S + self.layers * _LAYER_S + dense + attention
+        # A state is read once, and written for each token that may turn out to be the last.
+        recurrent = (len(spans) + sampled) * self.state_bytes / reads / own.attention_reading
+        return _STEP_S + self.layers * _LAYER_S + dense + attention + recurrent
 
 
 def card_named(name: str) -> Card:
@@ -169,7 +182,16 @@ def _sizes(model: str, count: int) -> dict[str, Any]:
         "expert_share": share,
         "token_bytes": sum(_token_bytes(one, count) for one in full),
         "window_bytes": sum(_token_bytes(one, count) * one.sliding_window for one in sliding),
+        "state_bytes": sum(_state_bytes(one) for kind, one in layers if kind in _RECURRENT),
     }
+
+
+def _state_bytes(layer: Any) -> int:
+    """A matrix for each head, in 32 bits, as in Mamba 2 and the gated delta rule."""
+    heads = _first(layer, "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
+    width = _first(layer, "linear_value_head_dim", "mamba_d_head", "mamba_head_dim")
+    depth = _first(layer, "linear_key_head_dim", "mamba_d_state", "ssm_state_size")
+    return int(4 * heads * width * depth) if heads and width and depth else 0
 
 
 def _width(layer: Any) -> int:

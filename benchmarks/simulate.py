@@ -51,8 +51,12 @@ def run(argv: Sequence[str]) -> None:
         )
     if bool(args.run) == bool(args.traces):
         parser.error("give either a PATH of traces or --run DIR")
-    if args.run and (compares or args.first_token is not None or args.cpu_tokens or not args.gpu):
+    if args.run and (
+        compares or args.first_token is not None or args.cpu_tokens or args.speculate or not args.gpu
+    ):
         parser.error("--run needs --gpu, and takes only --model, --kv-tokens and --json besides")
+    if args.disk_tokens and not args.cpu_tokens:
+        parser.error("--disk-tokens needs --cpu-tokens: a load from the disk passes through RAM")
     if args.sweep and not can_plot():
         parser.error(NO_PLOT)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -85,12 +89,16 @@ def _simulated(args: argparse.Namespace, compares: bool) -> tuple[dict[str, Figu
     traces, size = _traces(args), args.kv_tokens or cost.kv_tokens
     settings = Settings(max_wait_s=args.max_wait)
     stock = Setup("stock", args.conversations or 32, size, settings=settings, hardware=cost)
+    tiers = {"cpu_tokens": args.cpu_tokens or 0, "disk_tokens": args.disk_tokens}
     if args.first_token is not None or (traces.ours is not traces.stock and not compares):
         target = _TARGET_S if args.first_token is None else args.first_token
-        stock = replace(stock, cpu_tokens=args.cpu_tokens or 0)
+        stock = replace(stock, **tiers, speculates=args.speculate)
         results = _capacities(traces, stock, target, args.percentile)
         return results, simulated.capacities(results, stock, target, args.percentile)
-    runs = _sweep(traces.stock, stock) if args.sweep else _baselines(traces.stock, stock, args)
+    if args.sweep:
+        runs = _sweep(traces.stock, replace(stock, **tiers, speculates=args.speculate))
+    else:
+        runs = _baselines(traces.stock, stock, args)
     results = _best(traces, runs)
     if args.sweep:
         simulated.plot(results, args.sweep)
@@ -135,12 +143,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--percentile", type=int, choices=[50, 90, 95, 99, 100], default=95, help="of turns that must (95)")
     add("--conversations", type=positive, help="at once (32)")
     add("--kv-tokens", type=positive, help="in the cache (what the card has room for, or 430000)")
-    add("--cpu-tokens", type=positive, help="also run each policy with a CPU tier of this size")
+    add("--cpu-tokens", type=positive, help="also run each policy with a RAM tier of this size")
+    add("--disk-tokens", type=positive, default=0, help="and with a disk tier of this size below it")
+    add("--speculate", action="store_true", help="also run stock and Warmline with drafts")
     add(
         "--max-wait",
         type=seconds,
         default=Settings.max_wait_s,
-        help="Warmline's longest wait, in seconds (300)",
+        help="Warmline's longest wait, in seconds (120)",
     )
     add("--policies", nargs="+", choices=POLICIES, help="(all)")
     add("--half", choices=["even", "odd"], help="use every other trace, counting from 0")
@@ -180,11 +190,17 @@ def _baselines(traces: Sequence[Trace], stock: Setup, args: argparse.Namespace) 
     }
     runs = [(name, setup) for name in dict.fromkeys(args.policies or POLICIES) for setup in setups[name]]
     tiered = [
-        (f"{name}+cpu", replace(setup, cpu_tokens=args.cpu_tokens))
+        (f"{name}+cpu", replace(setup, cpu_tokens=args.cpu_tokens, disk_tokens=args.disk_tokens))
         for name, setup in runs
         if name != "unlimited"
     ]
-    return runs + tiered if args.cpu_tokens else runs
+    last = tiered if args.cpu_tokens else runs
+    drafting = [
+        (f"{name}+drafts", replace(setup, speculates=True))
+        for name, setup in last
+        if args.speculate and name.partition("+")[0] in ("stock", "warmline")
+    ]
+    return runs + (tiered if args.cpu_tokens else []) + drafting
 
 
 def _sweep(traces: Sequence[Trace], stock: Setup) -> list[tuple[str, Setup]]:

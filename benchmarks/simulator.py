@@ -1,6 +1,7 @@
 """Runs traces through a scheduler on a virtual clock. Hits are real; times are a model."""
 
 import heapq
+import random
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -9,13 +10,16 @@ from typing import Any
 import numpy as np
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from warmline.benchmarks.tiers import Link, with_tiers
+from warmline.benchmarks.tiers import Disk, Link, with_tiers
 from warmline.benchmarks.traces import Setup, Trace, TraceTurn
 from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
 from warmline.scheduler.adapter import WarmlineScheduler
+from warmline.scheduler.drafts import drafts_for
 from warmline.scheduler.hints import Hints
 
-_HOST_BYTES_A_SECOND = 25e9  # each way, for each card
+# That a drafted token is right, if those before it were. Seven drafts then make the 2.15 tokens a step that
+# drafts from a request's own text made on coding agents' replies.
+_ACCEPTED = 0.537
 
 
 class LongestPrefixFirst(Scheduler):
@@ -68,17 +72,20 @@ class Simulation:
         kind: Any = SCHEDULERS[setup.policy]
         if setup.policy == "warmline":
             kind = partial(kind, settings=setup.settings, clock=lambda: self.now)
+        self._disk = Disk(setup.disk_tokens // setup.block, setup.hardware.load_s(setup.block, True), self)
         if setup.cpu_tokens:
-            kind = partial(with_tiers, kind, setup.cpu_tokens // setup.block, setup.policy == "warmline")
+            disk = self._disk if setup.disk_tokens else None
+            kind = partial(
+                with_tiers, kind, setup.cpu_tokens // setup.block, setup.policy == "warmline", disk
+            )
         options = {"max_num_seqs": setup.requests, "long_prefill_token_threshold": setup.chunk}
         self._scheduler = make_scheduler(
             kind, [attention(setup.block)], setup.kv_tokens // setup.block, setup.step_tokens, **options
         )
+        self._draw = random.Random(0)
         if setup.window:
             self._scheduler.window = setup.window
-        self._link = Link(
-            setup.block * setup.hardware.token_bytes / setup.hardware.count / _HOST_BYTES_A_SECOND
-        )
+        self._link = Link(setup.hardware.load_s(setup.block))
         self._due: list[tuple[float, int, int, float]] = []  # when, trace, turn, and since when it has waited
         self._active: dict[str, tuple[int, int]] = {}
         self._unanswered: dict[str, float] = {}
@@ -160,28 +167,43 @@ class Simulation:
         requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
         self.now = self._link.submit(step, self.now)
         if not requests and not step.preempted_req_ids:  # all are held: nothing changes for a while
-            events = (queue[0][0] for queue in (self._due, self._link.jobs) if queue)
+            events = (queue[0][0] for queue in (self._due, self._link.jobs, self._disk.jobs) if queue)
             self.now = max(self.now, min([self.now + 0.1, *events]))
         else:
             self.now += self._seconds(requests, step)
         output = sampled(scheduler, step)
         output.kv_connector_output = self._link.finished(self.now)
+        for at, name in enumerate(step.num_scheduled_tokens):
+            for _ in step.scheduled_spec_decode_tokens.get(name, ()):
+                if self._draw.random() >= _ACCEPTED:
+                    break
+                output.sampled_token_ids[at].append(0)
         scheduler.update_from_output(step, output)
+        if self._setup.speculates and requests:
+            self._draft(requests)
         for request in requests:
             if request.num_output_tokens and request.request_id in self._unanswered:
                 self._answered(request, self.now - self._unanswered.pop(request.request_id))
             if request.is_finished():
                 self._finish(request)
 
+    def _draft(self, requests: Sequence[Any]) -> None:
+        """Stock vLLM goes by the batch alone."""
+        context = sum(request.num_computed_tokens for request in requests)
+        drafts = drafts_for(len(requests), context if self._setup.policy == "warmline" else 0)
+        for request in requests:
+            if not request.is_prefill_chunk:
+                request.spec_token_ids = [0] * drafts
+
     def _seconds(self, requests: Sequence[Any], step: Any) -> float:
-        spans = []
+        spans, drafted = [], step.scheduled_spec_decode_tokens
         for request in requests:
             end = request.num_computed_tokens
             start = end - step.num_scheduled_tokens[request.request_id]
-            if end - start > 1 or end <= request.num_prompt_tokens:
+            if (end - start > 1 and request.request_id not in drafted) or end <= request.num_prompt_tokens:
                 self._prefilled += end - start
             spans.append((start, end))
-        return self._setup.hardware.step_s(spans)
+        return self._setup.hardware.step_s(spans, max(map(len, drafted.values()), default=0))
 
     def _finish(self, request: Any) -> None:
         number, index = self._active.pop(request.request_id)

@@ -70,6 +70,8 @@ class Setup:
     requests: int = 256  # in a step
     block: int = BLOCK
     cpu_tokens: int = 0
+    disk_tokens: int = 0
+    speculates: bool = False
     settings: Settings = field(default_factory=Settings)
     window: int | None = None  # of cache-aware admission
     hardware: Hardware = field(default_factory=Hardware)

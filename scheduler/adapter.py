@@ -117,6 +117,15 @@ class WarmlineScheduler(Scheduler):
             else:
                 self.admission.offloaded(self._entries[name], self._hints[name], cached + loadable, self._now)
 
+    def _tend(self, tier: Tier) -> int:
+        """The tier's part of a step. Returns the tokens of the GPU that no request holds or will need."""
+        self._let_in_cold()
+        if self.finished_req_ids or self._inflight_prefills:
+            tier.name_spare(self.running, *self.admission.levels)
+        blocks = self._cache.free() + self.admission.leases.blocks
+        needed = sum(request.num_tokens - request.num_computed_tokens for request in self._inflight_prefills)
+        return int(blocks * tier.gpu_block_tokens - needed)
+
     def _let_in_cold(self) -> None:
         """One at a time, so that a flood of prompts doesn't come before all warm turns."""
         last, entry = self.requests.get(self._let_in), self.admission.queue.first_cold()
@@ -130,14 +139,7 @@ class WarmlineScheduler(Scheduler):
         self._look_up_in_tiers()
         for leases in self.admission.levels:
             leases.expire(self._now)
-        if self._tier:
-            self._let_in_cold()
-            for name in [name for name in self._saving if not self._tier.is_saving(name)]:
-                self._saving.remove(name)
-                self.admission.leases.release(name)
-            if self.finished_req_ids or self._inflight_prefills:
-                self._tier.name_spare(self.running, *self.admission.levels)
-        self.waiting.begin_step(self._now)
+        self.waiting.begin_step(self._now, self._tend(self._tier) if self._tier else None)
         self._is_full = self.admission.is_full(self._now) and len(self.running) > len(self._inflight_prefills)
         self._shielding = bool(self._warm_running or self.admission.queue.lanes[Lane.WARM] or self._is_full)
         chunk = self._pacing.begin_step(self._shielding, self._is_full and not self._tier)
@@ -191,6 +193,7 @@ class WarmlineScheduler(Scheduler):
         return next((offset for offset in offsets if offset > computed), 0)
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
+        scheduler_output.num_spec_tokens_to_schedule = self._pacing.drafts(scheduler_output)
         super()._update_after_schedule(scheduler_output)
         started = [new.req_id for new in scheduler_output.scheduled_new_reqs]
         for request_id in (*started, *versions.resumed_requests(scheduler_output)):
@@ -217,6 +220,10 @@ class WarmlineScheduler(Scheduler):
         for one in (one for client in outputs.values() for one in client.outputs) if loaded else ():
             if one.request_id in loaded:
                 one.kv_transfer_params = (one.kv_transfer_params or {}) | {LOADED: loaded[one.request_id]}
+        for name in list(self._saving):
+            if not (self._tier and self._tier.is_saving(name) and self.admission.leases.get(name)):
+                self._saving.remove(name)
+                self.admission.leases.release(name)
         for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
             self._mark(self.requests[request_id])
         self._publish()
@@ -301,10 +308,9 @@ class WarmlineScheduler(Scheduler):
             if hints.may_return:
                 tool, pace = self._called_tool(request, hints), self._entries[request.request_id].pace_s
                 self.admission.finished(hints, self._own_prefix(request), tool, self._clock(), pace)
-        is_expected = hints.may_return or hints.breakpoints
-        if self._tier and is_expected and request.num_output_tokens and self._tier.save(request):
+        if self._tier and (hints.may_return or hints.breakpoints) and self._tier.save(request):
             self._saving.add(request.request_id)
-            self.admission.saving(request.request_id, hints, self._own_prefix(request))
+            self.admission.saving(request.request_id, hints, self._own_prefix(request), self._clock())
         if hints.leaves_no_cache:
             self._cache.discard(request)
         self.admission.leave(self._entries.pop(request.request_id))

@@ -1,7 +1,8 @@
-"""Cuts each draft to the part that is likely to pay for its place in the step.
+"""Cuts drafts to the part that is likely to pay for its place in the step.
 
-A proposer that matches text drafts as much after a chance match of two tokens as in the middle of a long
-copy. What tells them apart is the *streak*: how many tokens in a row the proposer has had right.
+On a GPU one length goes for the whole step. On a CPU each draft is cut by its odds: a proposer that matches
+text drafts as much after a chance match of two tokens as in the middle of a long copy. What tells them apart
+is the *streak*: how many tokens in a row the proposer has had right.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,24 @@ from warmline.scheduler.timing import Mean
 
 _LONGEST_STREAK = 16  # that has odds of its own
 _SAMPLES = 256
+# The most requests for so many drafts each. With short contexts a step then stays within about 200 tokens,
+# up to which a GPU waits for memory and not for arithmetic.
+_BY_BATCH = ((16, 7), (48, 3), (96, 1))
+_LIKE_WEIGHTS = 250_000  # tokens of context that take as long to read as a dense model's weights, roughly
+_LONGEST = 3  # times a step with no context: drafts go on to so many times the requests
+
+
+def drafts_for(requests: int, context: int) -> int:
+    """For each request of a step. Drafts share the reading of a context, so long ones allow more."""
+    stretch = min(1 + context / _LIKE_WEIGHTS, _LONGEST)
+    return next((drafts for most, drafts in _BY_BATCH if requests <= most * stretch), 0)
+
+
+def most_drafts(limit: int) -> list[tuple[int, int, int]]:
+    """vLLM's table of least requests, most requests and drafts, for the longest contexts."""
+    ends = [0, *(most * _LONGEST for most, _ in _BY_BATCH), 1 << 20]
+    drafts = [*(min(drafts, limit) for _, drafts in _BY_BATCH), 0]
+    return [(ends[at] + 1, ends[at + 1], own) for at, own in enumerate(drafts)]
 
 
 class DraftBudget:

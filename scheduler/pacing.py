@@ -3,7 +3,7 @@
 from typing import Any
 
 from warmline.scheduler import versions
-from warmline.scheduler.drafts import DraftBudget
+from warmline.scheduler.drafts import DraftBudget, drafts_for, most_drafts
 from warmline.scheduler.timing import StepLoad, StepTimes
 
 # A chunk's time, in decoding steps: with room for all, and while requests wait for room.
@@ -19,6 +19,9 @@ class Pacing:
         self._times, self._drafts = StepTimes(), DraftBudget()
         self._unsplit: dict[str, int] = {}  # by request, the tokens of an image that must fit in one step
         self._context = 0  # tokens of the running requests, as this step begins
+        config = scheduler.vllm_config.speculative_config
+        table = [tuple(row) for row in getattr(config, "num_speculative_tokens_per_batch_size", None) or ()]
+        self._has_our_table = table == most_drafts(scheduler.num_spec_tokens)
 
     def add(self, request: Any) -> None:
         if request.mm_features and self._scheduler.scheduler_config.disable_chunked_mm_input:
@@ -42,6 +45,12 @@ class Pacing:
         # With less, vLLM would split an image that must stay whole, or never advance.
         least = max([1 + own.num_spec_tokens, versions.chunk_alignment(own), *self._unsplit.values()])
         return int(max(chunk, least + own.num_prefill_lookahead + 1))
+
+    def drafts(self, step: Any) -> int:
+        """For each request to draft after this step. An operator's own table holds as it is."""
+        most = int(step.num_spec_tokens_to_schedule)
+        own = drafts_for(len(step.num_scheduled_tokens), self._context)
+        return min(most, own) if self._has_our_table else most
 
     def load(self, step: Any) -> StepLoad:
         """Of the step that has just been scheduled."""

@@ -20,9 +20,9 @@ from warmline.scheduler.waiting import Lane, QueueEntry, WaitingQueue
 
 _WARM_SHARE = 0.75  # of the turn before, still cached. With less, half-evicted turns rob each other in turn
 _RESUME_S = 10.0
+_SAVING_S = 10.0  # the longest that a copy to RAM may keep blocks
 _SHORT = 256  # tokens to prefill
 _FULL_S = 30.0  # for which the pool counts as full, after a request has waited for room
-_YIELD_S = 5.0  # for which a turn that must be loaded lets those pass that are on the GPU
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,13 @@ class Policy:
     def offloaded(self, entry: QueueEntry, hints: Hints, tokens: int, now: float) -> None:
         """A waiting turn is warm too if a tier has so many `tokens` of its history."""
         if _is_warm(entry, hints, tokens):
-            self.queue.make_warm(entry, _YIELD_S)
+            self.queue.make_warm(entry)
             self._keep(entry, hints, now)
 
     def let_in(self, entry: QueueEntry, hints: Hints, now: float) -> bool:
         """Moves a cold request in among the warm turns, if the tier has room: no hold would save any time."""
         if self._tier and self._may_enter(entry, hints, self._tier.blocks_to_start(entry.request), now):
-            self.queue.make_warm(entry, _YIELD_S)
+            self.queue.make_warm(entry)
             self._keep(entry, hints, now)
         return entry.lane == Lane.WARM
 
@@ -197,9 +197,11 @@ class Policy:
             priority = max(terms.priority, LeasePriority.LATE)
             self.kept.grant(key, replace(terms, blocks=list(prefix.hashes), priority=priority))
 
-    def saving(self, key: Hashable, hints: Hints, prefix: CachedPrefix) -> None:
+    def saving(self, key: Hashable, hints: Hints, prefix: CachedPrefix, now: float) -> None:
         """Keeps waiting requests out of blocks that are being copied to RAM. The caller releases `key`."""
-        self.leases.grant(key, Lease(hints.tenant, list(prefix.blocks), LeasePriority.CLAIMED, math.inf))
+        self.leases.grant(
+            key, Lease(hints.tenant, list(prefix.blocks), LeasePriority.CLAIMED, now + _SAVING_S)
+        )
 
     def leases_of(self, tenant: str, conversation: str) -> list[Hashable]:
         """A breakpoint that another conversation has marked too belongs to neither."""

@@ -14,10 +14,15 @@ class QueueAdapter(RequestQueue):
     def __init__(self, queue: WaitingQueue, entries: dict[str, QueueEntry]) -> None:
         self._queue, self._entries = queue, entries
         self.now, self._short_first = 0.0, False
+        self._filling: QueueEntry | None = None
         self.is_held = False  # the first in line was made to wait in this step
 
-    def begin_step(self, now: float) -> None:
-        """The order is fixed for a step, so that `pop_request` gives what `peek_request` showed."""
+    def begin_step(self, now: float, room: int | None = None) -> None:
+        """The order is fixed for a step, so that `pop_request` gives what `peek_request` showed.
+
+        `room` is the tokens that a turn from the RAM tier could have.
+        """
+        self._filling = None if room is None else self._queue.filling(room, now)
         self.now, self._short_first, self.is_held = now, self.is_held, False
 
     def add_request(self, request: Any) -> None:
@@ -34,12 +39,16 @@ class QueueAdapter(RequestQueue):
             self.add_request(request)
 
     def peek_request(self) -> Any:
-        return self._queue.first(self.now, self._short_first).request
+        return self._first().request
 
     def pop_request(self) -> Any:
-        entry = self._queue.first(self.now, self._short_first)
-        self._queue.remove(entry)
+        self._queue.remove(entry := self._first())
         return entry.request
+
+    def _first(self) -> QueueEntry:
+        if self._filling and self._filling in self._queue:
+            return self._filling
+        return self._queue.first(self.now, self._short_first)
 
     def remove_request(self, request: Any) -> None:
         if entry := self._entries.get(request.request_id):  # one that ended has left with its entry

@@ -31,7 +31,8 @@ class Tier:
         self.block_tokens: int = offloading.config.tokens_per_hash
         chunks_a_token = sum(1 / group.tokens_per_chunk for group in self._full.values() or groups)
         self.ram_tokens = int(ram.cache_capacity / chunks_a_token)
-        on_gpu = _GPU_SHARE * len(manager.block_pool.blocks) / chunks_a_token * bool(self._full)
+        self.gpu_block_tokens = 1 / chunks_a_token  # a token takes room in each group
+        on_gpu = _GPU_SHARE * len(manager.block_pool.blocks) * self.gpu_block_tokens * bool(self._full)
         self.size = int((self.ram_tokens + on_gpu) / self.block_tokens)
         below = getattr(offloading.manager, "secondary_tiers", ())
         self.disk: DiskTier | None = next((one for one in below if isinstance(one, DiskTier)), None)
@@ -130,6 +131,8 @@ class Tier:
 
     def save(self, request: Any) -> bool:
         """Has the next step copy what RAM lacks of the prompt of a request that is ending, if anything."""
+        if not request.num_output_tokens or request.num_computed_tokens < request.num_prompt_tokens:
+            return False  # if it was preempted, its blocks are another's by now
         state, chunks = self._offloading._req_status[request.request_id], self._ram.chunks
         lacking = [
             at

@@ -8,6 +8,8 @@ from enum import IntEnum
 from itertools import count
 from typing import Any
 
+_PASSED_S = 20.0  # for which smaller turns may pass one that waits for room to be loaded into
+
 
 class Lane(IntEnum):
     """The class of a waiting request. Lower ones go first."""
@@ -31,7 +33,6 @@ class QueueEntry:
     fair_start: float | None = None  # its place in the fair order; kept if it is put back
     is_short: bool = False  # it has little to prefill, so it may pass a request that is held
     pace_s: float = 0  # of its conversation's recent pauses
-    yields_s: float = 0  # to warm turns that arrive so much later
 
 
 class WaitingQueue:
@@ -65,7 +66,7 @@ class WaitingQueue:
             if entry.lane >= Lane.MARKED:
                 self._next_start[entry.tenant] = entry.fair_start + entry.tokens
         number = self._waiting[entry] = next(self._numbers)
-        order = entry.fair_start if entry.lane >= Lane.MARKED else entry.arrived + entry.yields_s
+        order = entry.fair_start if entry.lane >= Lane.MARKED else entry.arrived
         heapq.heappush(self._by_order, item := (entry.priority, entry.lane, order, number, entry))
         if entry.lane >= Lane.MARKED:
             heapq.heappush(self._cold, item)
@@ -82,10 +83,10 @@ class WaitingQueue:
                 for heap in heaps:
                     heap[:] = sorted(filter(self._is_live, heap))
 
-    def make_warm(self, entry: QueueEntry, yields_s: float) -> None:
+    def make_warm(self, entry: QueueEntry) -> None:
         is_here = entry in self  # vLLM may hold it in a queue of its own, to limit loads
         self.remove(entry)
-        entry.lane, entry.yields_s = Lane.WARM, yields_s
+        entry.lane = Lane.WARM
         if is_here:
             self.add(entry)
 
@@ -103,6 +104,20 @@ class WaitingQueue:
             return oldest
         short = self._top(self._short) if short_first and best.lane >= Lane.MARKED else None
         return short if short and short.priority == best.priority else best
+
+    def filling(self, room: int, now: float) -> QueueEntry | None:
+        """The largest warm turn that fits in so many tokens, if the first in line doesn't and can wait."""
+        first = self.first(now) if self.lanes[Lane.WARM] > 1 else None
+        if not first or first.lane != Lane.WARM or first.tokens <= room:
+            return None
+        if now - first.arrived >= min(_PASSED_S, self._max_wait):
+            return None
+        fitting = (
+            one
+            for one in self
+            if (one.lane, one.priority) == (Lane.WARM, first.priority) and one.tokens <= room
+        )
+        return max(fitting, key=lambda one: one.tokens, default=None)
 
     def first_cold(self) -> QueueEntry | None:
         return self._top(self._cold)

@@ -25,7 +25,7 @@ def choose(monkeypatch, tmp_path):
     for name in ("HAS_SUFFIX_DRAFTS", "DRAFTS_FOR_ANY_REQUEST"):
         monkeypatch.setattr(versions, name, True)
 
-    def choose(mode="auto", heads=0, layers=4, is_hybrid=False, **flags):
+    def choose(mode="auto", heads=0, layers=4, is_hybrid=False, is_moe=False, **flags):
         shape = {"num_hidden_layers": 4, "architectures": ["Any"]}
         config = DeepseekV3Config(num_nextn_predict_layers=heads, **shape) if heads else LlamaConfig(**shape)
         save_file(
@@ -33,7 +33,7 @@ def choose(monkeypatch, tmp_path):
         )
         kinds = dict.fromkeys(["is_encoder_decoder", "is_diffusion", "is_attention_free", "revision"])
         model = SimpleNamespace(
-            hf_config=config, hf_text_config=config, model=str(tmp_path), is_hybrid=is_hybrid, **kinds
+            hf_config=config, hf_text_config=config, model=str(tmp_path), is_hybrid=is_hybrid, is_moe=is_moe, **kinds
         )
         speculation.choose_speculation(args := Namespace(**FLAGS | flags), mode, model)
         return args.speculative_config
@@ -53,7 +53,14 @@ def test_heads_are_used_if_the_weights_have_them(choose):
     assert choose(heads=2, layers=6)["num_speculative_tokens"] == 2
 
 
-@pytest.mark.parametrize("obstacle", [{"data_parallel_size": 2}, {"enable_lora": True}, {"is_hybrid": True}])
+@pytest.mark.parametrize("setting", [{"data_parallel_size": 2}, {"kv_transfer_config": "any"}])
+def test_auto_speculates_on_a_dense_models_ranks_and_beside_a_connector(choose, setting):
+    assert choose(**setting) == choose() is not None
+
+
+@pytest.mark.parametrize(
+    "obstacle", [{"data_parallel_size": 2, "is_moe": True}, {"enable_lora": True}, {"is_hybrid": True}]
+)
 def test_auto_gives_way_where_on_does_not(choose, obstacle):
     assert choose(**obstacle) is None and choose("on", **obstacle)
 

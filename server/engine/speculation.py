@@ -12,12 +12,11 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.triton_utils import HAS_TRITON
 
 from warmline.scheduler import versions
+from warmline.scheduler.drafts import most_drafts
 from warmline.server.config import SpeculateMode
 from warmline.server.turn import Json
 
-# (least requests, most requests, drafts for each). A step stays within about 200 tokens, up to which a GPU
-# waits for memory and not for arithmetic.
-_BY_BATCH = ((1, 16, 7), (17, 48, 3), (49, 96, 1), (97, 1 << 20, 0))
+_DEVICE_DRAFTS = 7
 _HEAD_DRAFTS = 3  # each takes a pass through the heads, and the later ones are mostly wrong
 _HOST_DRAFTS = 12  # the scheduler cuts these, draft by draft
 _MATCH = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
@@ -65,8 +64,8 @@ def proposer(heads: int, on_host: bool) -> Json:
     if on_host:
         return {"method": "ngram", "num_speculative_tokens": _HOST_DRAFTS} | _MATCH
     if versions.HAS_SUFFIX_DRAFTS:
-        return {"method": "suffix", "suffix_decoding_corpus_tokens": 0} | _by_batch(_BY_BATCH[0][-1])
-    return {"method": "ngram_gpu"} | _MATCH | _by_batch(_BY_BATCH[0][-1])
+        return {"method": "suffix", "suffix_decoding_corpus_tokens": 0} | _by_batch(_DEVICE_DRAFTS)
+    return {"method": "ngram_gpu"} | _MATCH | _by_batch(_DEVICE_DRAFTS)
 
 
 def mtp_heads(model: Any) -> int:
@@ -80,8 +79,8 @@ def mtp_heads(model: Any) -> int:
 
 
 def _by_batch(most: int) -> Json:
-    table = [(least, last, min(drafts, most)) for least, last, drafts in _BY_BATCH]
-    return {"num_speculative_tokens": most, "num_speculative_tokens_per_batch_size": table}
+    """The scheduler drafts less than this while contexts are short."""
+    return {"num_speculative_tokens": most, "num_speculative_tokens_per_batch_size": most_drafts(most)}
 
 
 def _drafts_on_host() -> bool:

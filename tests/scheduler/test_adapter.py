@@ -166,7 +166,7 @@ def test_a_reply_that_is_stopped_to_steer_keeps_its_blocks_from_cold_requests(is
     assert rig.serve("steered", 540, continues="a", history_tokens=500) == 496 and cold.is_finished()
 
 
-def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_leaves_leases_alone():
+def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_a_breakpoint_that_makes_way_is_in_ram():
     rig = Rig(offload=1024)
     rig.serve("old", 400)
     for number in range(5):
@@ -175,7 +175,7 @@ def test_a_history_loaded_from_the_cpu_tier_is_not_held_and_leaves_leases_alone(
     loaded, one_off = rig.add("old", 400), rig.add("other", 400)
     rig.drain()
     assert rig.cached[loaded.request_id] == 399 and one_off.is_finished()
-    assert rig.scheduler.admission.leases.blocks >= 24
+    assert rig.serve("agent", 401) == 400
 
 
 def test_a_turn_whose_history_is_in_the_cpu_tier_goes_before_cold_ones():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from warmline.scheduler.drafts import DraftBudget
+from warmline.scheduler.drafts import DraftBudget, drafts_for, most_drafts
 from warmline.scheduler.timing import StepLoad, StepTimes
 
 
@@ -60,3 +60,10 @@ def test_a_draft_is_kept_in_a_long_copy_and_cut_after_a_chance_match():
 @pytest.mark.parametrize(("gained", "share", "length"), [(2, 0.1, 8), (40, 0.02, 0), (40, 0, 8)])
 def test_drafts_stop_as_the_batch_fills_unless_they_are_free(gained, share, length):
     assert trained(gained).length("new", [], [5] * 8, share) == length
+
+
+def test_long_contexts_leave_time_for_more_drafts_within_vllms_table():
+    assert [drafts_for(requests, 500 * requests) for requests in (8, 32, 90, 200)] == [7, 3, 1, 0]
+    assert [drafts_for(requests, 30_000 * requests) for requests in (8, 32, 90, 200)] == [7, 7, 3, 1]
+    for least, most, drafts in most_drafts(7):
+        assert drafts_for(least, 1 << 30) == drafts_for(most, 1 << 30) == drafts

@@ -48,7 +48,7 @@ class Rig:
         kinds = layers()
         self.weightless, self.now, self.is_async = weightless, 0.0, is_async
         kind = partial(WarmlineScheduler, settings=Settings(**dict(settings)), clock=lambda: self.now)
-        kind = partial(with_tiers, kind, offload, True) if offload else kind
+        kind = partial(with_tiers, kind, offload, True, None) if offload else kind
         self.link = Link(block_s=0)
         specs = [kinds[name] for name in spec.split(" and ")]
         self.scheduler = weightless.make_scheduler(
@@ -84,7 +84,7 @@ class Rig:
     def drain(self):
         for _ in range(3000):
             self.step(1)
-            if not self.scheduler.has_unfinished_requests():
+            if not self.scheduler.has_requests():
                 return self.land()
         raise AssertionError("a request never ends")
 
