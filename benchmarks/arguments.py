@@ -58,7 +58,7 @@ def servers(
 ) -> Iterator[tuple[str, AbstractContextManager[str]]]:
     """Each server's name, and a context that gives its URL. `flags` are for vLLM."""
     if args.url:
-        if flags or args.model or args.config or args.stock_flags:
+        if flags or args.model or args.config or args.stock_flags or getattr(args, "tier", None):
             parser.error(f"{flags[0] if flags else 'an option to start servers'} can't be used with --url")
         if len(dict(args.url)) < len(args.url):
             parser.error("two servers have the same name")
@@ -68,8 +68,11 @@ def servers(
         "stock": shlex.split(args.stock_flags),
         "warmline": ["--config", str(args.config)] if args.config else [],
     }
-    for name, command in COMMANDS.items():
-        given = [*command, *filter(None, [args.model]), *flags, *own[name]]
+    if tier := getattr(args, "tier", None):
+        sized = [*own["warmline"], "--kv-offloading-size"]
+        own |= {"warmline": [*sized, "0"], "warmline+tier": [*sized, str(tier)]}
+    for name in own:
+        given = [*COMMANDS[name.partition("+")[0]], *filter(None, [args.model]), *flags, *own[name]]
         yield name, running(given, args.out / f"{name}.log")
 
 

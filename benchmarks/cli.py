@@ -84,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--result-tokens", type=positive, default=50, help="in a generated tool result (50)")
     add("--output-tokens", type=positive, default=16, help="in each reply (16)")
     add("--pause", type=seconds, default=0.0, help="seconds between a reply and the next turn (0)")
+    add("--tier", type=float, metavar="GIB", help="run Warmline with no RAM tier, and with one of this size")
     add("--out", type=Path, default=Path("bench-results"), metavar="DIR", help="for the JSON and the plot")
     add_server_options(parser)
     return parser

@@ -268,7 +268,9 @@ class WarmlineScheduler(Scheduler):
                     if self._tier:
                         self._tier.forget(tenant, conversation)
                 elif name.startswith(EMPTY):
-                    super().reset_prefix_cache(reset_connector=name == f"{EMPTY}ram")
+                    self._cache.empty()
+                    if name == f"{EMPTY}ram":
+                        self.reset_connector_cache()
         finished = super().finish_requests(request_ids, *args, **kwargs)
         self._publish()
         return finished

@@ -53,6 +53,10 @@ class Cache:
         groups = self._manager.get_blocks(request.request_id).blocks
         self._pool.evict_blocks({one.block_id for group in groups for one in group if one.ref_cnt == 1})
 
+    def empty(self) -> None:
+        """Unlike a reset, it works while blocks are held."""
+        self._pool.evict_blocks(set(range(len(self._pool.blocks))))
+
     def blocks_to_start(self, request: Any, cached_tokens: int, cached: Any) -> int:
         """The free blocks that a waiting request needs for its whole prompt, by vLLM's own reckoning."""
         computed = request.num_computed_tokens + cached_tokens

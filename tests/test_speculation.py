@@ -33,7 +33,12 @@ def choose(monkeypatch, tmp_path):
         )
         kinds = dict.fromkeys(["is_encoder_decoder", "is_diffusion", "is_attention_free", "revision"])
         model = SimpleNamespace(
-            hf_config=config, hf_text_config=config, model=str(tmp_path), is_hybrid=is_hybrid, is_moe=is_moe, **kinds
+            hf_config=config,
+            hf_text_config=config,
+            model=str(tmp_path),
+            is_hybrid=is_hybrid,
+            is_moe=is_moe,
+            **kinds,
         )
         speculation.choose_speculation(args := Namespace(**FLAGS | flags), mode, model)
         return args.speculative_config

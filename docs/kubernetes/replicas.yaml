@@ -19,7 +19,8 @@ spec:
       containers:
         - name: warmline
           image: warmline
-          args: [Qwen/Qwen3-8B, --config, /config/warmline.toml, --shutdown-timeout, "120"]
+          args: [Qwen/Qwen3-8B, --config, /config/warmline.toml, --shutdown-timeout, "120",
+                 --kv-offloading-size, "96", --kv-disk-size, "400"]
           env:
             - name: HF_TOKEN
               valueFrom:
@@ -28,8 +29,8 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
           resources:
-            requests: {cpu: "4", memory: 24Gi}
-            limits: {nvidia.com/gpu: "1"}
+            requests: {cpu: "4", memory: 128Gi}  # /dev/shm counts, and with it the RAM tier
+            limits: {nvidia.com/gpu: "1", memory: 128Gi}
           # The port opens after the download, the compilation and the self-test.
           startupProbe:
             httpGet: {path: /health, port: http}
@@ -49,12 +50,13 @@ spec:
             - {name: keys, mountPath: /keys, readOnly: true}  # with a subPath it would never be updated
             - {name: data, mountPath: /data}
             - {name: models, mountPath: /models}
+            - {name: cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: config, configMap: {name: warmline}}
         - {name: keys, secret: {secretName: warmline-keys}}
         - {name: data, persistentVolumeClaim: {claimName: warmline-data}}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 104Gi}}
   volumeClaimTemplates:
     - metadata:
         name: models
@@ -62,6 +64,12 @@ spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 100Gi}
+    - metadata:
+        name: cache  # the disk tier, best on a local SSD
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 420Gi}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

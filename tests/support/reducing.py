@@ -72,13 +72,15 @@ class Reducing:
         self.served, self.summaries, self.workspace = [], [], None
         self.restart()
 
-    def restart(self):
+    def restart(self, saved=None):
         config, self.engine = Config(), ScriptedEngine(self.longest + 1)
         self.planner = Planner(template(self.family), self.engine.limits, config.planner, can_mask=True)
         local = LocalBackend(self.engine, config, self.planner, MaskCompiler(FORMATS["hermes"]))
         local.can_call = True  # also on a template that shows no tools
         self.service = Watched(local, config, self.store, Workspaces(self.folder, WorkspaceSettings()))
         self.sizes = local.sizes
+        if saved:
+            self.service.conversations.restore(saved)
 
     @property
     def window(self):

@@ -30,6 +30,7 @@ class ScriptedEngine(Engine):
             "prompt": job.tokens or (),
             "generated": {0: []},
             "interrupted": False,
+            "loaded": (0, 0),
             **dict.fromkeys(("drafted", "queue_s", "prefill_s"), 0),
             "first_token_at": None,
         }

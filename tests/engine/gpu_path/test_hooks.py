@@ -98,7 +98,7 @@ def test_by_default_it_speculates_only_where_that_refuses_no_request(plain):
     assert (turn["tokens_a_step"] > 1.5) == ("version 0.32" not in log)
 
 
-def test_leases_outlast_a_flood_and_other_blocks_do_not(plain):
+def test_leases_outlast_a_flood_on_the_gpu_and_other_blocks_in_ram(plain):
     agent, marked, unmarked = calling("read", text(1000)), text(1000), text(1000)
     first = step(plain, agent)
     heads = [[{"type": "text", "text": marked, "cache_control": {"type": "ephemeral"}}], unmarked]
@@ -107,8 +107,9 @@ def test_leases_outlast_a_flood_and_other_blocks_do_not(plain):
     for _ in range(5):
         send(plain, "chat", body("chat", text(plain.pool // 4), tokens=1))
     assert step(plain, agent)["cached"] >= kept(first["usage"]["prompt_tokens"])
-    cached = [send(plain, "messages", body("messages", "Bye", system=one, tokens=1)).cached for one in heads]
-    assert cached[0] >= 992 and cached[1] == 0
+    replies = [send(plain, "messages", body("messages", "Bye", system=one, tokens=1)) for one in heads]
+    leased, other = (reply.report["cached_in"] for reply in replies)
+    assert leased["gpu"] >= 992 and other["gpu"] == 0 and other["ram"] >= 992
 
 
 def test_a_steered_reply_goes_on_from_its_blocks(plain):

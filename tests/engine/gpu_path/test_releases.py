@@ -28,6 +28,17 @@ def test_a_server_whose_plans_are_ignored_does_not_start(ignoring_plans):
     assert "self-test of the prompt failed" in line and "Drop --no-enable-prompt-token-ids" in line
 
 
+def test_a_server_whose_tier_gives_back_other_blocks_does_not_start(small_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import ctypes\nctypes.memmove = lambda *_: None\n")
+    *before, paths = on_gpu_path(NEWER)
+    flags = f"--kv-cache-memory-bytes 10000000 --max-model-len 2048 --kv-offloading-size 0.01 --port {free_port()}"
+    command = [*before, f"{paths}:{tmp_path}", *COMMANDS["warmline"], small_model, *flags.split()]
+    done = subprocess.run([*command, "--data-dir", tmp_path], capture_output=True, text=True, timeout=600)
+    assert (
+        done.returncode == 1 and "self-test of the tiers failed: with blocks from the ram tier" in done.stderr
+    )
+
+
 def test_without_the_self_test_it_serves_each_whole_history_plainly(ignoring_plans, tmp_path):
     (tmp_path / "ours.toml").write_text("server.self_test = false")
     flags = ["--enable-force-include-usage", "--exclude-tools-when-tool-choice-none"]
