@@ -34,11 +34,10 @@ def test_the_gpu_and_the_ram_add_up(is_async):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_what_ram_gave_up_of_a_running_turn_is_copied_again_at_its_end(is_async):
     rig = Rig(is_async=is_async, offload=50)
+    cached(rig, "other", 0, 30)
     running = turn(rig, "long", 0, 30, output=15)
-    turn(rig, "other", 0, 30)
-    while not rig.scheduler.admission.kept.get("other0"):
+    while running.num_output_tokens < 5:
         rig.step()
-    assert not running.is_finished()
     rig.scheduler.admission.forget("", "other")
     rig.drain()
     rig.serve("flood", 63 * BLOCK, leaves_no_cache=True)
