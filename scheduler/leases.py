@@ -86,8 +86,8 @@ class Leases:
     def items(self) -> list[tuple[Hashable, Lease]]:
         return list(self._leases.items())
 
-    def weakest_first(self, reach: LeasePriority) -> list[Lease]:
-        return [lease for leases in self._by_priority[: reach + 1] for lease in leases.values()]
+    def weakest_first(self, reach: LeasePriority) -> list[tuple[Hashable, Lease]]:
+        return [pair for leases in self._by_priority[: reach + 1] for pair in leases.items()]
 
     def grant(self, key: Hashable, lease: Lease) -> None:
         """Replaces any lease under `key`."""
@@ -123,6 +123,12 @@ class Leases:
     def doubt(self, key: Hashable) -> None:
         if key in self._leases:
             self._sink(key, LeasePriority.DOUBTFUL)
+
+    def hold(self, key: Hashable) -> None:
+        """It counts as due for as long as it lasts."""
+        if lease := self._leases.get(key):
+            self._by_priority[LeasePriority.DUE][key] = self._by_priority[lease.standing].pop(key)
+            lease.due_until = lease.expires
 
     def expire(self, now: float) -> None:
         while self._alarms and self._alarms[0][0] <= now:

@@ -79,7 +79,7 @@ class Policy:
         self.leases.doubt(hints.rival)
         if _is_warm(entry, hints, cached.tokens):
             entry.lane = Lane.WARM
-            priority = LeasePriority.DUE if self._tier else LeasePriority.CLAIMED
+            priority = LeasePriority.LATE if self._tier else LeasePriority.CLAIMED
             self.leases.grant(entry, Lease(entry.tenant, cached.blocks, priority, math.inf))
             self.leases.release(hints.continues)
             self._keep(entry, hints, now)
@@ -192,10 +192,11 @@ class Policy:
 
     def _grant(self, key: Hashable, terms: Lease, prefix: CachedPrefix) -> None:
         """The tier keeps turns for minutes, after which their age says more than how they ended."""
-        self.leases.grant(key, replace(terms, blocks=list(prefix.blocks)))
         if self._tier:
             priority = max(terms.priority, LeasePriority.LATE)
             self.kept.grant(key, replace(terms, blocks=list(prefix.hashes), priority=priority))
+            terms = replace(terms, due_until=None)
+        self.leases.grant(key, replace(terms, blocks=list(prefix.blocks)))
 
     def saving(self, key: Hashable, hints: Hints, prefix: CachedPrefix, now: float) -> None:
         """Keeps waiting requests out of blocks that are being copied to RAM. The caller releases `key`."""

@@ -114,9 +114,10 @@ class Tier:
             yield from self._held(
                 block for group in self._manager.get_blocks(request.request_id).blocks for block in group
             )
-        for lease in reversed(on_gpu.weakest_first(LeasePriority.DUE)):
+        for key, lease in reversed(on_gpu.weakest_first(LeasePriority.DUE)):
+            on_gpu.hold(key)  # it is about to be the only copy
             yield from self._held(map(blocks.__getitem__, lease.blocks))
-        for lease in kept.weakest_first(LeasePriority.CLAIMED):
+        for _, lease in kept.weakest_first(LeasePriority.CLAIMED):
             yield from self._keys(lease.blocks[::-1])
 
     def _held(self, blocks: Iterable[Any]) -> Iterator[bytes]:

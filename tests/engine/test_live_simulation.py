@@ -2,18 +2,31 @@
 
 import pytest
 import xxhash
+from support.http import gauge
 
 from warmline.benchmarks import workloads
+from warmline.benchmarks.hardware import Hardware
 from warmline.benchmarks.traces import Setup, TraceTurn
-from warmline.scheduler.returns import ReturnEstimator
+from warmline.scheduler.policy import Policy
 
 pytestmark = pytest.mark.slow
 
 BLOCK, POOL = 32, 32_768
 PAUSES = (7, 11, 17, 29, 41)  # uneven, so that some turns hit in full, some in part and some not at all
 FLAGS = "--load-format dummy --served-model-name tiny --num-gpu-blocks-override 1025 --max-model-len 24000"
-# A hold is learned from the clock, which the two don't share. Without holds, leases go oldest first in both.
-NO_HOLDS = "from warmline.scheduler.returns import ReturnEstimator\nReturnEstimator.hold_s = lambda *_: 0\n"
+# Holds are learned from the clock and from the speed of prefill, so the engine is given the simulator's.
+SHARED = """
+import sys
+from pathlib import Path
+from warmline.scheduler.policy import Policy
+
+def on_shared_clock(self, *args, made=Policy.__init__):
+    made(self, *args)
+    self.returns.prefilled(1000, 2.0)
+    self.returns.prefilled = lambda *_: None
+    sys._getframe(1).f_locals["self"]._clock = CLOCK or sys._getframe(1).f_locals["self"]._clock
+"""
+LIVE = "CLOCK = lambda: float(Path(__file__).with_name('now').read_text())\nPolicy.__init__ = on_shared_clock"
 
 
 def trace(client, steps, pause):
@@ -27,30 +40,53 @@ def trace(client, steps, pause):
     return turns
 
 
-def test_the_simulator_prefills_what_the_live_engine_does(start, random_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("ram_gib", [0, 0.004])
+def test_the_simulator_prefills_and_loads_what_the_live_engine_does(
+    start, random_model, tmp_path, monkeypatch, ram_gib
+):
     from warmline.benchmarks import simulator
 
-    order = []
+    order, holds, names = [], [], {"CLOCK": None}
 
     class Watched(simulator.Simulation):
+        def _start_of(self, number):
+            """One request at a time, as the live engine gets them."""
+            return 0.13 * number
+
         def _send(self, number, index, since):
-            order.append((number, index))
+            order.append((number, index, self.now))
+            holds.extend(lease.due_until for _, lease in self._scheduler.admission.kept.items())
             super()._send(number, index, since)
 
-    monkeypatch.setattr(ReturnEstimator, "hold_s", lambda *_: 0)
-    (tmp_path / "sitecustomize.py").write_text(NO_HOLDS)
+    exec(SHARED, names)
+    monkeypatch.setattr(Policy, "__init__", names["on_shared_clock"])
+    (tmp_path / "sitecustomize.py").write_text(SHARED + LIVE)
+    (tmp_path / "now").write_text("0")
     made = workloads.generated(len(PAUSES), 7, 700, 2500, "simulated")
-    with start(random_model, *FLAGS.split(), under=["env", f"PYTHONPATH={tmp_path}"]) as client:
+    flags = [
+        *FLAGS.split(),
+        "--kv-offloading-size",
+        str(ram_gib),
+        "--prefix=exact",
+        "--max-num-batched-tokens=8192",
+    ]
+    with start(random_model, *flags, under=["env", f"PYTHONPATH={tmp_path}"]) as client:
         traces = [trace(client, steps, pause) for steps, pause in zip(made, PAUSES, strict=True)]
-        simulated = Watched(traces, Setup("warmline", len(made), POOL, block=BLOCK)).run()["prefill_tokens"]
-        live = 0
-        for number, index in order:
+        ram = int(gauge(client, "warmline_ram_tier_tokens"))
+        setup = Setup("warmline", len(made), POOL, block=BLOCK, cpu_tokens=ram, hardware=Hardware(count=100))
+        simulated = Watched(traces, setup).run()
+        live = loaded = 0
+        for number, index, now in order:
+            (tmp_path / "next").write_text(str(now))
+            (tmp_path / "next").replace(tmp_path / "now")
             step = made[number][index]
             reply = client.post(step.path, json=step.body | {"max_tokens": 1}).json()
             live += reply["usage"]["prompt_tokens"] - reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            loaded += reply["warmline"]["cached_in"]["ram"]
 
-    print(f"\nprefilled {simulated:,.0f} simulated, {live:,} live")
+    print(f"\n{simulated}, and live {live:,} prefilled and {loaded:,} loaded, with {ram:,} in RAM")
     no_eviction = sum(turns[-1].prompt for turns in traces)
     no_cache = sum(turn.prompt for turns in traces for turn in turns)
-    assert 1.1 * no_eviction < live < 0.9 * no_cache
-    assert simulated == pytest.approx(live, rel=0.01)
+    assert 1.1 * no_eviction < live + loaded < 0.9 * no_cache and bool(loaded) == bool(ram) and any(holds)
+    assert simulated["prefill_tokens"] == pytest.approx(live, rel=0.01)
+    assert simulated["loaded_tokens"] == pytest.approx(loaded, rel=0.01)

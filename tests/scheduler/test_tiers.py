@@ -114,3 +114,10 @@ def test_a_reset_of_the_cache_empties_the_tier():
     rig = Rig(offload=1000)
     rig.serve("agent", 400)
     assert rig.scheduler.reset_prefix_cache() and rig.serve("agent", 400) == 0
+
+
+def test_the_gpu_keeps_the_paused_turns_that_ram_has_given_up():
+    """The four take turns, and neither level holds their 80 blocks."""
+    rig = Rig(offload=50)
+    hits = [cached(rig, name, number, 20) for number in range(4) for name in "abcd"]
+    assert hits[4:] == [20] * 12
