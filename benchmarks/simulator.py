@@ -20,6 +20,7 @@ from warmline.scheduler.hints import Hints
 # That a drafted token is right, if those before it were. Seven drafts then make the 2.15 tokens a step that
 # drafts from a request's own text made on coding agents' replies.
 _ACCEPTED = 0.537
+_POLL_S = 0.002  # for a step that only tends to the connector
 
 
 class LongestPrefixFirst(Scheduler):
@@ -165,10 +166,10 @@ class Simulation:
         scheduler = self._scheduler
         step = scheduler.schedule()
         requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
-        self.now = self._link.submit(step, self.now)
+        self.now = self._link.begin(step, self.now)
         if not requests and not step.preempted_req_ids:  # all are held: nothing changes for a while
             events = (queue[0][0] for queue in (self._due, self._link.jobs, self._disk.jobs) if queue)
-            self.now = max(self.now, min([self.now + 0.1, *events]))
+            self.now = max(self.now, min([self.now + (_POLL_S if scheduler.connector else 0.1), *events]))
         else:
             self.now += self._seconds(requests, step)
         output = sampled(scheduler, step)

@@ -42,19 +42,28 @@ class Link:
     def __init__(self, block_s: float) -> None:
         self._block_s, self.loaded_blocks = block_s, 0
         self._free_at = {True: 0.0, False: 0.0}  # for loads, and for stores
+        self._deferred: dict[int, Any] = {}
         self.jobs: list[tuple[float, int, str]] = []  # a heap: its end, its id, and the request if it loads
 
-    def submit(self, step: Any, now: float) -> float:
-        """When the step can begin: it must wait for the stores of blocks that it overwrites."""
+    def begin(self, step: Any, now: float) -> float:
+        """When the step can begin: it must wait for the stores of blocks that it overwrites.
+
+        A block can be stored only once it is computed, so a step's stores begin with the next one.
+        """
         if not (work := step.kv_connector_metadata):
             return now
-        for is_load, jobs in ((True, work.load_jobs), (False, work.store_jobs)):
+        flushed = work.jobs_to_flush or ()
+        stores = self._deferred | {
+            number: job for number, job in work.store_jobs.items() if number in flushed
+        }
+        self._deferred = {number: job for number, job in work.store_jobs.items() if number not in flushed}
+        for is_load, jobs in ((True, work.load_jobs), (False, stores)):
             for number, job in jobs.items():
                 blocks = len(job.dst_spec.block_ids)
                 self._free_at[is_load] = end = max(self._free_at[is_load], now) + blocks * self._block_s
                 heapq.heappush(self.jobs, (end, number, job.req_id if is_load else ""))
                 self.loaded_blocks += blocks * is_load
-        return max([now, *(end for end, number, _ in self.jobs if number in (work.jobs_to_flush or ()))])
+        return max([now, *(end for end, number, _ in self.jobs if number in flushed)])
 
     def finished(self, now: float) -> Any:
         done = []

@@ -40,7 +40,7 @@ def trace(client, steps, pause):
     return turns
 
 
-@pytest.mark.parametrize("ram_gib", [0, 0.004])
+@pytest.mark.parametrize("ram_gib", [0, 0.008])
 def test_the_simulator_prefills_and_loads_what_the_live_engine_does(
     start, random_model, tmp_path, monkeypatch, ram_gib
 ):

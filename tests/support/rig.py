@@ -72,7 +72,7 @@ class Rig:
         self.now += took(step.total_num_scheduled_tokens)
         self.cached |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         output = self.weightless.sampled(self.scheduler, step)
-        output.kv_connector_output = self.link.finished(self.link.submit(step, self.now))
+        output.kv_connector_output = self.link.finished(self.link.begin(step, self.now))
         self.flying.append((step, output))
         self.land(keep=self.is_async)
         return step
