@@ -2,7 +2,7 @@
 
 import pytest
 import xxhash
-from support.http import gauge
+from support.http import eventually, gauge
 
 from warmline.benchmarks import workloads
 from warmline.benchmarks.hardware import Hardware
@@ -24,9 +24,19 @@ def on_shared_clock(self, *args, made=Policy.__init__):
     made(self, *args)
     self.returns.prefilled(1000, 2.0)
     self.returns.prefilled = lambda *_: None
-    sys._getframe(1).f_locals["self"]._clock = CLOCK or sys._getframe(1).f_locals["self"]._clock
+    steer(sys._getframe(1).f_locals["self"])
 """
-LIVE = "CLOCK = lambda: float(Path(__file__).with_name('now').read_text())\nPolicy.__init__ = on_shared_clock"
+LIVE = """
+def steer(scheduler):
+    def has_requests(has=scheduler.has_requests):
+        Path(__file__).with_name("busy").write_text(str(busy := bool(has())))
+        return busy
+
+    scheduler._clock = lambda: float(Path(__file__).with_name("now").read_text())
+    scheduler.has_requests = has_requests
+
+Policy.__init__ = on_shared_clock
+"""
 
 
 def trace(client, steps, pause):
@@ -46,7 +56,7 @@ def test_the_simulator_prefills_and_loads_what_the_live_engine_does(
 ):
     from warmline.benchmarks import simulator
 
-    order, holds, names = [], [], {"CLOCK": None}
+    order, holds, names = [], [], {"steer": lambda scheduler: None}
 
     class Watched(simulator.Simulation):
         def _start_of(self, number):
@@ -77,6 +87,7 @@ def test_the_simulator_prefills_and_loads_what_the_live_engine_does(
         simulated = Watched(traces, setup).run()
         live = loaded = 0
         for number, index, now in order:
+            eventually(lambda: (tmp_path / "busy").read_text() == "False")  # it copies on after a reply
             (tmp_path / "next").write_text(str(now))
             (tmp_path / "next").replace(tmp_path / "now")
             step = made[number][index]
