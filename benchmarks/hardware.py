@@ -152,6 +152,8 @@ def _sizes(model: str, count: int) -> dict[str, Any]:
     import torch
     from transformers import AutoConfig, AutoModel
 
+    from warmline.server.engine.hybrid import state_bytes
+
     whole = AutoConfig.from_pretrained(model, trust_remote_code=False)
     text = whole.get_text_config()
     with torch.device("meta"):
@@ -182,16 +184,8 @@ def _sizes(model: str, count: int) -> dict[str, Any]:
         "expert_share": share,
         "token_bytes": sum(_token_bytes(one, count) for one in full),
         "window_bytes": sum(_token_bytes(one, count) * one.sliding_window for one in sliding),
-        "state_bytes": sum(_state_bytes(one) for kind, one in layers if kind in _RECURRENT),
+        "state_bytes": sum(state_bytes(one) for kind, one in layers if kind in _RECURRENT),
     }
-
-
-def _state_bytes(layer: Any) -> int:
-    """A matrix for each head, in 32 bits, as in Mamba 2 and the gated delta rule."""
-    heads = _first(layer, "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
-    width = _first(layer, "linear_value_head_dim", "mamba_d_head", "mamba_head_dim")
-    depth = _first(layer, "linear_key_head_dim", "mamba_d_state", "ssm_state_size")
-    return int(4 * heads * width * depth) if heads and width and depth else 0
 
 
 def _width(layer: Any) -> int:

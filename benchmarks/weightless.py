@@ -44,13 +44,22 @@ def attention(block: int, kind: Any = versions.attention_layer, **more: Any) -> 
 
 
 def make_scheduler(
-    kind: Callable[..., Any], specs: Sequence[Any], blocks: int, step_tokens: int = 8192, **options: Any
+    kind: Callable[..., Any],
+    specs: Sequence[Any],
+    blocks: int,
+    step_tokens: int = 8192,
+    unit: int = 0,
+    **options: Any,
 ) -> Any:
-    """`specs` are vLLM's, one for each group of layers. `options` are those of its `SchedulerConfig`."""
+    """`specs` are vLLM's, one for each group of layers. `options` are those of its `SchedulerConfig`.
+
+    `unit` is `--prefix-match-unit`.
+    """
     config = copy.deepcopy(_config())
     block = versions.block_size(specs[0])
     # Set afterwards, because vLLM overrules some of these on a machine with no GPU.
     vars(config.cache_config).update(block_size=block, num_gpu_blocks=blocks + 1, mamba_cache_mode="align")
+    config.cache_config.prefix_match_unit = unit or None
     vars(config.scheduler_config).update(
         {"max_num_batched_tokens": step_tokens, "max_num_scheduled_tokens": step_tokens, "max_num_seqs": 256}
         | {"async_scheduling": False, "enable_chunked_prefill": True}
@@ -58,11 +67,14 @@ def make_scheduler(
     )
     groups = [versions.cache_group(config, f"layer{number}", spec) for number, spec in enumerate(specs)]
     retention = config.cache_config.prefix_cache_retention_interval
+    cache = KVCacheConfig(blocks + 1, [], groups, retention)  # one is vLLM's null block
+    vars(cache)["cache_hit_alignment_tokens"] = unit or block
     return kind(
         vllm_config=config,
-        kv_cache_config=KVCacheConfig(blocks + 1, [], groups, retention),  # one is vLLM's null block
+        kv_cache_config=cache,
         structured_output_manager=StructuredOutputManager(config),
         block_size=block,
+        hash_block_size=unit or block,
     )
 
 

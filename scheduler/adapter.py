@@ -3,7 +3,8 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +16,15 @@ from warmline.scheduler import versions
 from warmline.scheduler.cache import Cache
 from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
-from warmline.scheduler.hints import ACTION, EMPTY, INTERRUPTED, LOADED, RELEASE, Hints
+from warmline.scheduler.hints import ACTION, EMPTY, INTERRUPTED, LOADED, LOOPED, RELEASE, Hints
+from warmline.scheduler.loops import Loops
 from warmline.scheduler.masks import Masks
 from warmline.scheduler.pacing import Pacing
-from warmline.scheduler.policy import CachedPrefix, Policy
+from warmline.scheduler.policy import Policy
+from warmline.scheduler.prefix import CachedPrefix
 from warmline.scheduler.queue import QueueAdapter
-from warmline.scheduler.retention import Retention
 from warmline.scheduler.settings import Settings
+from warmline.scheduler.states import States
 from warmline.scheduler.tier import Tier
 from warmline.scheduler.waiting import Lane, QueueEntry
 
@@ -61,6 +64,7 @@ class WarmlineScheduler(Scheduler):
         self._warm_running: set[str] = set()
         self._interrupted: set[str] = set()  # requests whose abort is on its way, and which will go on
         self._masks: Masks | None = None
+        self._loops = Loops(self.structured_output_manager, vllm_config)
         folder = self._settings.gauges  # an engine on another host doesn't have it
         self._gauges = Gauges(folder) if folder and folder.is_dir() else None
         self._last_output = self._now = clock()
@@ -70,9 +74,15 @@ class WarmlineScheduler(Scheduler):
         self._pacing = Pacing(self, self._settings.prefill_chunk)
 
         self.waiting = QueueAdapter(self.admission.queue, self._entries)
-        retention = Retention(self.kv_cache_manager.coordinator, self._hints, self._unmarked)
+        self._states = States(
+            self, self._cache, self.admission.leases, bool(self._tier and self._tier.needs_whole_blocks)
+        )
+        self._is_recurrent: bool = self.need_mamba_block_aligned_split
         self.kv_cache_manager: Any = GatedManager(
-            self.kv_cache_manager, self._may_start, self._may_retry, retention
+            self.kv_cache_manager,
+            self._may_start,
+            self._may_retry,
+            self._states if self._cache.has_states else None,
         )
         self.scheduler_config: Any = copy.copy(self.scheduler_config)  # we set its chunk limit step by step
         self._publish()
@@ -86,12 +96,13 @@ class WarmlineScheduler(Scheduler):
         entry = QueueEntry(request, hints.tenant, request.num_tokens, priority, Lane.COLD, now)
         self._entries[request.request_id], self._hints[request.request_id] = entry, hints
         limit = request.num_tokens - 1 if hints.continues or hints.breakpoints else 0
-        cached = self._cache.prefix(request, limit)
+        self._states.add(request, hints)
+        cached = self._cache.prefix(request, limit, self._states.checkpoints(request))
         self.admission.arrive(entry, hints, cached, now)
-        if marks := [*hints.breakpoints, *((tokens, 0.0) for tokens in hints.checkpoints)]:
-            marks = [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in marks]
+        if marks := [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in hints.breakpoints]:
             self._unmarked[request.request_id] = sorted(marks)
         self._pacing.add(request)
+        self._loops.add(request, hints)
         if hints.grammar:
             self._masks = self._masks or Masks(
                 self.structured_output_manager, self.vllm_config, hints.markers
@@ -124,7 +135,7 @@ class WarmlineScheduler(Scheduler):
             tier.name_spare(self.running, *self.admission.levels)
         blocks = self._cache.free() + self.admission.leases.blocks
         needed = sum(request.num_tokens - request.num_computed_tokens for request in self._inflight_prefills)
-        return int(blocks * tier.gpu_block_tokens - needed)
+        return int(blocks * tier.block_tokens - needed)
 
     def _let_in_cold(self) -> None:
         """One at a time, so that a flood of prompts doesn't come before all warm turns."""
@@ -144,6 +155,7 @@ class WarmlineScheduler(Scheduler):
         self._shielding = bool(self._warm_running or self.admission.queue.lanes[Lane.WARM] or self._is_full)
         chunk = self._pacing.begin_step(self._shielding, self._is_full and not self._tier)
         self.scheduler_config.long_prefill_token_threshold = chunk
+        self.need_mamba_block_aligned_split = self._is_recurrent or bool(self._states)
         output = super().schedule(*args, **kwargs)
         if self._tier:
             self._loaded.update(self._tier.loads(output, self.requests))
@@ -182,15 +194,16 @@ class WarmlineScheduler(Scheduler):
             return False
         return self.admission.grow(self._cache.free() + 1, self._now)
 
-    def _get_local_prefix_cache_hit(self, request: Any, *args: Any) -> tuple[Any, int, int, bool]:
-        """Sliding-window and hybrid models keep their state only at a boundary; make the breakpoint one."""
-        blocks, tokens, boundary, diverged = super()._get_local_prefix_cache_hit(request, *args)
-        return blocks, tokens, self._next_breakpoint(request, tokens) or boundary, diverged
+    def _mamba_block_aligned_split(self, request: Any, tokens: int, *cached: int) -> int:
+        """vLLM's hook for ending a chunk early. `cached` are a new request's hits, here and in a tier."""
+        chunk = self._states.chunk(request, request.num_computed_tokens + sum(cached), tokens)
+        if self._is_recurrent:  # it ends the chunk at the boundary itself, and at others of its own
+            return int(super()._mamba_block_aligned_split(request, tokens, *cached))
+        return chunk
 
-    def _next_breakpoint(self, request: Any, computed: int) -> int:
-        marks = self._unmarked.get(request.request_id, ())
-        offsets = (tokens // self.block_size * self.block_size for tokens, _ in marks)
-        return next((offset for offset in offsets if offset > computed), 0)
+    def _build_kv_connector_meta(self, connector: Any, step: Any) -> Any:
+        with self._tier.saving_states(step) if self._tier and self._is_recurrent else nullcontext():
+            return super()._build_kv_connector_meta(connector, step)
 
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         scheduler_output.num_spec_tokens_to_schedule = self._pacing.drafts(scheduler_output)
@@ -199,11 +212,9 @@ class WarmlineScheduler(Scheduler):
         for request_id in (*started, *versions.resumed_requests(scheduler_output)):
             entry = self._entries[request_id]
             self.admission.admitted(entry, self._hints[request_id], self._now)
+            self._states.started(entry.request)
             if entry.lane == Lane.WARM:
                 self._warm_running.add(request_id)
-        for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
-            request = self.requests[request_id]
-            request.shared_prefix_boundary = self._next_breakpoint(request, request.num_computed_tokens)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         now = self._clock()
@@ -214,18 +225,23 @@ class WarmlineScheduler(Scheduler):
             if load.prefilled >= _TIMED_PREFILL:
                 self.admission.returns.prefilled(load.prefilled, seconds, load.position)
         self._last_output = now
-        loaded = {name: tokens for name, tokens in self._loaded.items() if self._hints[name].lease}
+        news: dict[str, dict[str, Any]] = {
+            name: {LOADED: tokens} for name, tokens in self._loaded.items() if self._hints[name].lease
+        }
+        news |= {name: news.get(name, {}) | {LOOPED: period} for name, period in self._loops.ended()}
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         # Any output may be the last that the front end reads, since it finds the stop strings.
-        for one in (one for client in outputs.values() for one in client.outputs) if loaded else ():
-            if one.request_id in loaded:
-                one.kv_transfer_params = (one.kv_transfer_params or {}) | {LOADED: loaded[one.request_id]}
+        for one in (one for client in outputs.values() for one in client.outputs) if news else ():
+            if one.request_id in news:
+                one.kv_transfer_params = (one.kv_transfer_params or {}) | news[one.request_id]
         for name in list(self._saving):
             if not (self._tier and self._tier.is_saving(name) and self.admission.leases.get(name)):
                 self._saving.remove(name)
                 self.admission.leases.release(name)
-        for request_id in self._unmarked.keys() & scheduler_output.num_scheduled_tokens.keys():
+        marked = self._hints if self._states else self._unmarked
+        for request_id in marked.keys() & scheduler_output.num_scheduled_tokens.keys():
             self._mark(self.requests[request_id])
+        self._loops.stepped()
         self._publish()
         return outputs
 
@@ -235,23 +251,26 @@ class WarmlineScheduler(Scheduler):
         super().update_draft_token_ids(drafts)
 
     def _mark(self, request: Any) -> None:
-        """Lease each breakpoint as soon as it is computed: a sliding window frees blocks as it moves on."""
+        """Lease each breakpoint as soon as it is passed: a sliding window frees blocks as it moves on."""
+        self._states.keep(request, computed := _computed(request))
         pending = self._unmarked.pop(request.request_id, [])
-        while pending and pending[0][0] <= _computed(request):
+        while pending and pending[0][0] < computed:
             tokens, ttl = pending.pop(0)
-            if ttl and (prefix := self._cache.prefix(request, tokens)).blocks:
-                hints = self._hints[request.request_id]
-                prefix = self._with_hashes(request, prefix)
-                self.admission.mark((prefix.hashes or prefix.blocks)[-1], hints, prefix, ttl, self._clock())
+            if (prefix := self._with_keys(request, self._cache.prefix(request, tokens))).blocks:
+                key = ((prefix.in_tier and prefix.in_tier.blocks) or prefix.blocks)[-1]
+                self.admission.mark(key, self._hints[request.request_id], prefix, ttl, self._clock())
         if pending:
             self._unmarked[request.request_id] = pending
 
-    def _with_hashes(self, request: Any, prefix: CachedPrefix) -> CachedPrefix:
-        return replace(prefix, hashes=self._tier.hashes(request, prefix.tokens)) if self._tier else prefix
+    def _with_keys(self, request: Any, prefix: CachedPrefix, checkpoints: Sequence[int] = ()) -> CachedPrefix:
+        if self._tier is None:
+            return prefix
+        return replace(prefix, in_tier=self._tier.prefix(request, prefix.tokens, checkpoints))
 
     def _own_prefix(self, request: Any) -> CachedPrefix:
-        return self._with_hashes(
-            request, self._cache.own_prefix(request, _computed(request), self.block_size)
+        checkpoints = self._states.checkpoints(request)
+        return self._with_keys(
+            request, self._cache.own_prefix(request, _computed(request), checkpoints), checkpoints
         )
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, *args: Any, **kwargs: Any) -> Any:
@@ -302,17 +321,21 @@ class WarmlineScheduler(Scheduler):
         abandoned = request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR) and not (
             request.num_output_tokens and request.sampling_params.stop
         )
-        if request.request_id in self._interrupted:
-            self._interrupted.remove(request.request_id)
-            self.admission.interrupted(hints, self._own_prefix(request), self._clock())
-        elif not abandoned:
+        is_interrupted = request.request_id in self._interrupted
+        if is_interrupted or not abandoned:
             self._mark(request)
-            if hints.may_return:
+        if is_interrupted or hints.may_return or hints.breakpoints:
+            own, now = self._own_prefix(request), self._clock()
+            if is_interrupted:
+                self._interrupted.remove(request.request_id)
+                self.admission.interrupted(hints, own, now)
+            elif hints.may_return and not abandoned:
                 tool, pace = self._called_tool(request, hints), self._entries[request.request_id].pace_s
-                self.admission.finished(hints, self._own_prefix(request), tool, self._clock(), pace)
-        if self._tier and (hints.may_return or hints.breakpoints) and self._tier.save(request):
-            self._saving.add(request.request_id)
-            self.admission.saving(request.request_id, hints, self._own_prefix(request), self._clock())
+                self.admission.finished(hints, own, tool, now, pace)
+            if self._tier and self._tier.save(request, own.tokens):
+                self._saving.add(request.request_id)
+                self.admission.saving(request.request_id, hints, own, now)
+        self._states.remove(request)
         if hints.leaves_no_cache:
             self._cache.discard(request)
         self.admission.leave(self._entries.pop(request.request_id))
@@ -320,6 +343,7 @@ class WarmlineScheduler(Scheduler):
         self._unmarked.pop(request.request_id, None)
         self._loaded.pop(request.request_id, None)
         self._pacing.remove(request)
+        self._loops.remove(request)
         self._warm_running.discard(request.request_id)
         transfer, *others = super()._free_request(request, *args, **kwargs)
         return (self._with_report(transfer, request, hints) if hints.is_probe else transfer), *others
@@ -329,6 +353,7 @@ class WarmlineScheduler(Scheduler):
         report = {
             "prompt": list(request.prompt_token_ids),
             "block": self.block_size,
+            "reply_stride": self._states.reply_stride,
             "caches": self.kv_cache_manager.enable_caching,
             "tiers": self._tier.names if self._tier else [],
             "copying": bool(self._tier and self._tier.is_copying),

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from warmline.scheduler.policy import CachedPrefix
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+from warmline.scheduler.prefix import CachedPrefix, interleaved, joined
 
 
 class Cache:
@@ -14,6 +16,10 @@ class Cache:
         self.size: int = len(self._pool.blocks) - 1  # one is vLLM's null block
         self.free = self._pool.get_num_free_blocks
         self._block = self._pool.blocks.__getitem__
+        self._groups = manager.coordinator.single_type_managers
+        self.full_attention = [one for one in self._groups if isinstance(one, FullAttentionManager)]
+        # Sliding-window and recurrent layers give a hit only where they have kept a state.
+        self.has_states: bool = manager.enable_caching and self.full_attention != list(self._groups)
 
     def pin(self, blocks: Sequence[int]) -> None:
         self._pool.touch(list(map(self._block, blocks)))
@@ -24,29 +30,35 @@ class Cache:
     def pins(self, block: int) -> int:
         return int(self._block(block).ref_cnt)
 
-    def prefix(self, request: Any, limit: int) -> CachedPrefix:
-        """What is cached of a request's first `limit` tokens. Changes nothing."""
+    def prefix(self, request: Any, limit: int, checkpoints: Sequence[int] = ()) -> CachedPrefix:
+        """What is cached of a request's first `limit` tokens, with the states at earlier `checkpoints`."""
         if not (limit and self._manager.enable_caching):
             return CachedPrefix(0, [])
-        groups, tokens, _ = self._manager.coordinator.find_longest_cache_hit(request.block_hashes, limit)
-        if len(groups) == 1:
-            return CachedPrefix(tokens, [block.block_id for block in groups[0] if not block.is_null])
-        # A hit needs every group, so a lease must shrink in all of them together.
-        placed = [
-            ((index + 1) / len(group), block.block_id)
-            for group in groups
-            for index, block in enumerate(group)
-            if not block.is_null
-        ]
-        return CachedPrefix(tokens, [block for _, block in sorted(placed)])
+        if not self.has_states:
+            return self._hit(request, limit)
+        return joined(
+            self._hit(request, end) for end in (*(one for one in checkpoints if one < limit), limit)
+        )
 
-    def own_prefix(self, request: Any, limit: int, block_tokens: int) -> CachedPrefix:
-        """The same for a running request, with no look-up where it holds every block itself."""
+    def _hit(self, request: Any, limit: int) -> CachedPrefix:
+        groups, tokens, _ = self._manager.coordinator.find_longest_cache_hit(request.block_hashes, limit)
+        return CachedPrefix(tokens, interleaved([_ids(group) for group in groups]))
+
+    def state(self, request: Any, tokens: int) -> list[int]:
+        """The part of a hit that isn't in layers of full attention."""
+        groups, *_ = self._manager.coordinator.find_longest_cache_hit(request.block_hashes, tokens)
+        others = (
+            own for own, one in zip(groups, self._groups, strict=True) if one not in self.full_attention
+        )
+        return [block for group in others for block in _ids(group)]
+
+    def own_prefix(self, request: Any, limit: int, checkpoints: Sequence[int]) -> CachedPrefix:
+        """`prefix` for a running request, with no look-up where it holds every block itself."""
         first, *others = self._manager.get_blocks(request.request_id).blocks
-        blocks = first[: limit // block_tokens]
-        if others or not blocks or blocks[0].is_null or blocks[-1].block_hash is None:
-            return self.prefix(request, limit)
-        return CachedPrefix(len(blocks) * block_tokens, [block.block_id for block in blocks])
+        blocks = first[: limit // (block_tokens := self._groups[0].block_size)]
+        if others or self.has_states or not blocks or blocks[-1].block_hash is None:
+            return self.prefix(request, limit, checkpoints)
+        return CachedPrefix(len(blocks) * block_tokens, _ids(blocks))
 
     def discard(self, request: Any) -> None:
         """Uncaches the blocks that it alone holds. Once freed, those are used before any cached one."""
@@ -74,3 +86,7 @@ class Cache:
                 prefill_end=max(request.num_prompt_tokens, request.num_tokens - 1),
             )
         )
+
+
+def _ids(blocks: Sequence[Any]) -> list[int]:
+    return [block.block_id for block in blocks if not block.is_null]

@@ -11,6 +11,7 @@ INTERRUPTED = "warmline.interrupted:"  # a lease follows, whose request is about
 RELEASE = "warmline.release:"  # a tenant and a conversation follow
 EMPTY = "warmline.empty:"  # for the self-test. "gpu" follows, or "ram" for both; the disk keeps its blocks
 LOADED = "warmline_loaded"  # in an output's `kv_transfer_params`: the tokens from RAM, and those from disk
+LOOPED = "warmline_looped"  # there too: the tokens in a passage that a thought repeated until we ended it
 # A logits processor sees only a request's `extra_args`. Clients can set those too, but JSON has no bytes.
 TABLE, MARKERS = "warmline_table", "warmline_markers"
 
@@ -36,9 +37,12 @@ class Hints:
     markers: list[str] = field(default_factory=list)  # control tokens that the grammar may use
     covers_thinking: bool = False  # else the grammar starts when vLLM sees the reasoning end
     finite: bool = False  # the logits processor enforces the grammar, not the scheduler
+    thought_start: str = ""  # the tag that opens a thought, unless the prompt has
+    thought_ends: list[str] = field(default_factory=list)  # any of which shows that the thought is over
+    thought_closing: list[int] = field(default_factory=list)  # the tokens that end it, if it loops
     is_probe: bool = False  # the server's own: it is not counted, and the scheduler reports on it
     leaves_no_cache: bool = False  # its blocks are the first to be used again, so it evicts no client's
-    checkpoints: list[int] = field(default_factory=list)  # tokens that must be reusable, but get no lease
+    checkpoints: list[int] = field(default_factory=list)  # tokens after which a later prompt may differ
     warm_ups: list[Grammar] = field(default_factory=list)  # to go through before the grammar is built
 
     @classmethod

@@ -48,6 +48,7 @@ class Lease:
     expires: float
     due_until: float | None = None
     conversation: str = ""  # if it is of one alone
+    cuts: Sequence[int] | None = None  # the only lengths to which it can shrink and still give a hit
 
     @property
     def standing(self) -> LeasePriority:
@@ -149,6 +150,9 @@ class Leases:
                     break
                 # Blocks that others hold too free nothing, so each round takes a part of the lease at least.
                 part = min(max(short, len(lease.blocks) // 256), len(lease.blocks))
+                if lease.cuts is not None:
+                    rest = len(lease.blocks) - part
+                    part += rest - max((cut for cut in lease.cuts if cut <= rest), default=0)
                 self.given_up += part
                 self._trim(key, part)
             if self._pool.free() >= wanted:

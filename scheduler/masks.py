@@ -48,6 +48,21 @@ class GuideGrammar(StructuredOutputGrammar):
         self._guide.reset()
 
 
+def allocate_bitmask(manager: Any, vllm_config: Any) -> None:
+    """vLLM 0.32 would ask a backend for it, and our grammars must not take the one backend slot."""
+    if not versions.ALLOCATES_BITMASK and manager._grammar_bitmask is None:
+        rows = vllm_config.scheduler_config.max_num_seqs * (1 + vllm_config.num_speculative_tokens)
+        words = -(-vllm_config.model_config.get_vocab_size() // 32)
+        manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32)
+
+
+def constrain(request: Any, grammar: Any, covers_thinking: bool) -> None:
+    """`grammar` is one in vLLM's shape, or a future of one."""
+    structured = StructuredOutputRequest(StructuredOutputsParams(grammar="warmline"))
+    structured.grammar, structured.reasoning_ended = grammar, covers_thinking or None
+    request.structured_output_request = structured
+
+
 class Masks:
     """The masks of one engine, on vLLM's path for structured output."""
 
@@ -59,9 +74,7 @@ class Masks:
             manager.tokenizer, vllm_config.model_config.get_vocab_size(), markers
         )
         self._guides = Guides(self._vocabulary)
-        if not versions.ALLOCATES_BITMASK:  # it asks a backend, and ours must not take the one backend slot
-            rows = vllm_config.scheduler_config.max_num_seqs * (1 + vllm_config.num_speculative_tokens)
-            manager._grammar_bitmask = torch.full((rows, self._vocabulary.words), -1, dtype=torch.int32)
+        allocate_bitmask(manager, vllm_config)
 
     def attach(self, request: Any, hints: Hints) -> None:
         """Builds the grammar on vLLM's compile threads. A failure ends that request with an error."""
@@ -78,10 +91,7 @@ class Masks:
 
         future = self._manager.executor.submit(build)
         wait([future], _BRIEF_S)
-        structured = StructuredOutputRequest(StructuredOutputsParams(grammar="warmline"))
-        structured.grammar = future
-        structured.reasoning_ended = hints.covers_thinking or None
-        request.structured_output_request = structured
+        constrain(request, future, hints.covers_thinking)
         request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 
     def called_tool(self, request: Any, pattern: str) -> str:

@@ -9,11 +9,12 @@ load, so its leases hold nobody back.
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS, Lease, LeasePriority, Leases, Pool
+from warmline.scheduler.prefix import CachedPrefix
 from warmline.scheduler.returns import ReturnEstimator
 from warmline.scheduler.settings import Settings
 from warmline.scheduler.waiting import Lane, QueueEntry, WaitingQueue
@@ -25,27 +26,22 @@ _SHORT = 256  # tokens to prefill
 _FULL_S = 30.0  # for which the pool counts as full, after a request has waited for room
 
 
-@dataclass(frozen=True)
-class CachedPrefix:
-    """The beginning of a request that is cached on the GPU."""
-
-    tokens: int
-    blocks: list[int]
-    hashes: Sequence[bytes] = ()  # of its blocks, if there is a RAM tier
-
-
 class TierPool(Pool, Protocol):
     """The GPU and the RAM tier together."""
 
-    block_tokens: int
+    block_tokens: float
 
-    def hashes(self, request: Any, tokens: int) -> list[bytes]: ...
+    def claim(self, request: Any, earlier: Sequence[bytes]) -> CachedPrefix: ...
 
     def blocks_to_start(self, request: Any) -> int: ...
 
 
 def _is_warm(entry: QueueEntry, hints: Hints, tokens: int) -> bool:
     return bool(hints.continues) and tokens >= _WARM_SHARE * min(hints.history_tokens, entry.tokens)
+
+
+def _of(terms: Lease, prefix: CachedPrefix) -> Lease:
+    return replace(terms, blocks=list(prefix.blocks), cuts=prefix.cuts)
 
 
 class Policy:
@@ -59,7 +55,7 @@ class Policy:
         self.kept = Leases(tier, settings.breakpoint_share) if tier else self.leases  # anywhere
         self.levels = [self.leases, self.kept] if tier else [self.leases]
         self._size = (tier or pool).size
-        self._tokens = self._size * (tier.block_tokens if tier else block_tokens)
+        self._tokens = int(self._size * (tier.block_tokens if tier else block_tokens))
         self.queue = WaitingQueue(settings.max_wait_s)
         self.returns = ReturnEstimator(TURN_SECONDS)
         self._admitted = self._overdue = 0
@@ -80,7 +76,7 @@ class Policy:
         if _is_warm(entry, hints, cached.tokens):
             entry.lane = Lane.WARM
             priority = LeasePriority.LATE if self._tier else LeasePriority.CLAIMED
-            self.leases.grant(entry, Lease(entry.tenant, cached.blocks, priority, math.inf))
+            self.leases.grant(entry, _of(Lease(entry.tenant, [], priority, math.inf), cached))
             self.leases.release(hints.continues)
             self._keep(entry, hints, now)
         elif (
@@ -105,8 +101,9 @@ class Policy:
     def _keep(self, entry: QueueEntry, hints: Hints, now: float) -> None:
         """Gives a request its room in the tier, until it ends."""
         if self._tier and not self.kept.get(entry):
-            hashes = self._tier.hashes(entry.request, entry.tokens)
-            self.kept.grant(entry, Lease(entry.tenant, hashes, LeasePriority.CLAIMED, math.inf))
+            earlier = self.kept.get(hints.continues)
+            claim = self._tier.claim(entry.request, earlier.blocks if earlier else ())
+            self.kept.grant(entry, _of(Lease(entry.tenant, [], LeasePriority.CLAIMED, math.inf), claim))
             self.kept.release(hints.continues)
             self.kept.reclaim(0, LeasePriority.DUE, now)
 
@@ -192,17 +189,15 @@ class Policy:
 
     def _grant(self, key: Hashable, terms: Lease, prefix: CachedPrefix) -> None:
         """The tier keeps turns for minutes, after which their age says more than how they ended."""
-        if self._tier:
+        if prefix.in_tier:
             priority = max(terms.priority, LeasePriority.LATE)
-            self.kept.grant(key, replace(terms, blocks=list(prefix.hashes), priority=priority))
+            self.kept.grant(key, _of(replace(terms, priority=priority), prefix.in_tier))
             terms = replace(terms, due_until=None)
-        self.leases.grant(key, replace(terms, blocks=list(prefix.blocks)))
+        self.leases.grant(key, _of(terms, prefix))
 
     def saving(self, key: Hashable, hints: Hints, prefix: CachedPrefix, now: float) -> None:
         """Keeps waiting requests out of blocks that are being copied to RAM. The caller releases `key`."""
-        self.leases.grant(
-            key, Lease(hints.tenant, list(prefix.blocks), LeasePriority.CLAIMED, now + _SAVING_S)
-        )
+        self.leases.grant(key, _of(Lease(hints.tenant, [], LeasePriority.CLAIMED, now + _SAVING_S), prefix))
 
     def leases_of(self, tenant: str, conversation: str) -> list[Hashable]:
         """A breakpoint that another conversation has marked too belongs to neither."""

@@ -6,6 +6,8 @@ short we evict what the GPU has, and copy it again when its turn ends.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from warmline.scheduler import versions
@@ -13,30 +15,42 @@ from warmline.scheduler.disk import DiskTier
 from warmline.scheduler.files import owner_of
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import LeasePriority, Leases
-from warmline.scheduler.ram import GROUP_BYTES, RamPolicy
+from warmline.scheduler.prefix import CachedPrefix, interleaved, joined
+from warmline.scheduler.ram import RamPolicy
 
+_GROUP_BYTES = 4  # a key is a block's hash, and then the number of its group of layers
 _GPU_SHARE = 0.8  # of its blocks that hold what RAM lacks. The others are being loaded or saved
 
 
 class Tier:
-    """A `Pool` whose blocks are hashes. A pinned one is kept on the GPU or in RAM."""
+    """A `Pool` whose blocks are the connector's keys. A pinned one is kept on the GPU or in RAM."""
 
     def __init__(self, offloading: Any, ram: RamPolicy, manager: Any) -> None:
         """`offloading` is the scheduler's half of the connector, and `manager` the `KVCacheManager`."""
         self._offloading, self._ram, self._manager = offloading, ram, manager
         groups = offloading.config.kv_group_configs
-        self._suffixes = [group.group_idx.to_bytes(GROUP_BYTES) for group in groups]
+        self._unit: int = offloading.config.tokens_per_hash
+        self._groups = {group.group_idx.to_bytes(_GROUP_BYTES): group for group in groups}
         # Other layers free their blocks as a request goes on, so those can't be copied again.
-        self._full = {at: one for at, one in enumerate(groups) if one.sliding_window_size_in_chunks is None}
-        self.block_tokens: int = offloading.config.tokens_per_hash
+        self._full = {
+            end: one for end, one in self._groups.items() if one.sliding_window_size_in_chunks is None
+        }
+        self._others = {end: one for end, one in self._groups.items() if end not in self._full}
         chunks_a_token = sum(1 / group.tokens_per_chunk for group in self._full.values() or groups)
+        self.block_tokens = 1 / chunks_a_token  # a token takes room in each group
         self.ram_tokens = int(ram.cache_capacity / chunks_a_token)
-        self.gpu_block_tokens = 1 / chunks_a_token  # a token takes room in each group
-        on_gpu = _GPU_SHARE * len(manager.block_pool.blocks) * self.gpu_block_tokens * bool(self._full)
-        self.size = int((self.ram_tokens + on_gpu) / self.block_tokens)
+        self.size = int(ram.cache_capacity + _GPU_SHARE * len(manager.block_pool.blocks) * bool(self._full))
+        self._block: int = max(group.tokens_per_chunk for group in groups)
+        self._loads_parts: bool = offloading.config.supports_partial_tail
+        self.needs_whole_blocks = not (self._loads_parts and versions.LOADS_ANY_STATE)
+        self._last_states: list[tuple[Any, int]] = []  # requests that have ended, and their states' places
         below = getattr(offloading.manager, "secondary_tiers", ())
         self.disk: DiskTier | None = next((one for one in below if isinstance(one, DiskTier)), None)
         self.disk_tokens = int(self.disk.chunks / chunks_a_token) if self.disk else 0
+        if below:
+            offloading.get_num_new_matched_tokens = partial(
+                ram.sparing, offloading.get_num_new_matched_tokens
+            )
         if self.disk:
             self.disk.longest = self.ram_tokens
 
@@ -93,15 +107,52 @@ class Tier:
                 leased[block] = holders - 1
             else:
                 freed.append(block)
-        self._ram.touch(self._keys(freed))
+        self._ram.touch(freed)
 
-    def hashes(self, request: Any, tokens: int) -> list[bytes]:
-        return list(request.block_hashes[: tokens // self.block_tokens])
+    def prefix(self, request: Any, tokens: int, checkpoints: Sequence[int] = ()) -> CachedPrefix:
+        """The keys that a load of a request's first `tokens` needs, or of those before a checkpoint."""
+        if not self._others:
+            return CachedPrefix(tokens, self._history(request, tokens))
+        return joined(
+            CachedPrefix(end, self._history(request, end) + self._state(request, end))
+            for end in (*(one for one in checkpoints if one < tokens), tokens)
+        )
+
+    def claim(self, request: Any, earlier: Sequence[bytes]) -> CachedPrefix:
+        """The keys of a whole prompt, and of the states among the `earlier` ones of its conversation."""
+        keys = self._history(request, request.num_tokens)
+        if self._others and earlier:
+            own = set(keys)
+            keys += [key for key in earlier if key not in own]
+        return CachedPrefix(request.num_tokens, keys, () if self._others else None)
+
+    def _history(self, request: Any, tokens: int) -> list[bytes]:
+        return interleaved([self._keys(request, end, tokens) for end in self._full])
+
+    def _state(self, request: Any, tokens: int) -> list[bytes]:
+        """Within a block, each group has a key for the part up to `tokens`."""
+        keys = []
+        if self._is_within_block(tokens):
+            keys = [request.block_hashes[tokens // self._unit - 1] + end for end in self._groups]
+            if not self.needs_whole_blocks:
+                return keys
+        for end, group in self._others.items():
+            keys += self._keys(request, end, tokens)[-group.sliding_window_size_in_chunks :]
+        return keys
+
+    def _keys(self, request: Any, group: bytes, tokens: int) -> list[bytes]:
+        step = self._groups[group].tokens_per_chunk // self._unit
+        return [one + group for one in request.block_hashes[step - 1 : tokens // self._unit : step]]
 
     def blocks_to_start(self, request: Any) -> int:
         """Those of its blocks that are under no lease yet. They come after the ones that are."""
-        hashes, leased = request.block_hashes, self._ram.leased
-        return len(hashes) - bisect_left(hashes, True, key=lambda block: block not in leased)
+        blocks = sum(group.sliding_window_size_in_chunks for group in self._others.values())
+        for end, group in self._full.items():
+            hashes = request.block_hashes[(step := group.tokens_per_chunk // self._unit) - 1 :: step]
+            blocks += len(hashes) - bisect_left(
+                hashes, True, key=lambda one: one + end not in self._ram.leased
+            )
+        return int(blocks)
 
     def name_spare(self, running: Sequence[Any], on_gpu: Leases, kept: Leases) -> None:
         """Tells RAM what to evict once nothing unleased is left."""
@@ -118,32 +169,75 @@ class Tier:
             on_gpu.hold(key)  # it is about to be the only copy
             yield from self._held(map(blocks.__getitem__, lease.blocks))
         for _, lease in kept.weakest_first(LeasePriority.CLAIMED):
-            yield from self._keys(lease.blocks[::-1])
+            yield from lease.blocks[::-1]
 
     def _held(self, blocks: Iterable[Any]) -> Iterator[bytes]:
-        """The GPU's cache has the same keys as RAM."""
-        full = tuple(self._suffixes[at] for at in self._full)
+        """The GPU's cache has the same keys as RAM. Only a whole block of history can be copied again."""
         for block in reversed(list(blocks)):
-            if block.ref_cnt and block.block_hash and block.block_hash.endswith(full):
+            group = block.ref_cnt and block.block_hash and self._full.get(block.block_hash[-_GROUP_BYTES:])
+            if group and not block.block_hash_num_tokens % group.tokens_per_chunk:
                 yield block.block_hash
 
-    def _keys(self, hashes: Iterable[bytes]) -> Iterator[bytes]:
-        return (block + suffix for block in hashes for suffix in self._suffixes)
-
-    def save(self, request: Any) -> bool:
-        """Has the next step copy what RAM lacks of the prompt of a request that is ending, if anything."""
+    def save(self, request: Any, cached: int) -> bool:
+        """Has the next step copy what RAM lacks of an ending request's `cached` tokens, if anything."""
         if not request.num_output_tokens or request.num_computed_tokens < request.num_prompt_tokens:
             return False  # if it was preempted, its blocks are another's by now
         state, chunks = self._offloading._req_status[request.request_id], self._ram.chunks
+        # Where any beginning gives a hit, the prompt will do.
+        needed = max(cached if self._others else 0, request.num_prompt_tokens)
         lacking = [
             at
-            for at, group in self._full.items()
-            for keys in [state.group_states[at].offload_keys]
-            if not all(map(chunks.__contains__, keys[: request.num_prompt_tokens // group.tokens_per_chunk]))
+            for at, (end, group) in enumerate(self._groups.items())
+            for keys in [state.group_states[at].offload_keys[: needed // group.tokens_per_chunk]]
+            if end in self._full and not all(map(chunks.__contains__, keys))
         ]
         for at in lacking:
             versions.offer_again(self._offloading, state, at)
-        return bool(lacking)
+        if has_state := cached > request.num_prompt_tokens and self._is_within_block(cached):
+            self._last_states.append((request, cached))
+        return bool(lacking) or has_state
+
+    def _is_within_block(self, tokens: int) -> bool:
+        return self._loads_parts and tokens % self._block > 0
+
+    @contextmanager
+    def saving_states(self, step: Any) -> Iterator[None]:
+        """While the connector plans a step's copies.
+
+        Of the states within a block it takes only that at a prompt's end, so each is made to look like one.
+        """
+        offered, ended = step.kv_connector_block_state.boundary_state_offloads, self._last_states
+        self._last_states = []
+        for request, tokens in ended:
+            offered[request.request_id] = self._still_cached(request, tokens)
+        prompts = {}
+        for name, states in offered.items():
+            if tokens := max((tokens for *_, tokens in states if tokens % self._block), default=0):
+                request = self._offloading._req_status[name].req
+                prompts[request], request.num_prompt_tokens = (
+                    request.num_prompt_tokens,
+                    tokens + self._unit // 2,
+                )
+        try:
+            yield
+        finally:
+            for request, tokens in prompts.items():
+                request.num_prompt_tokens = tokens
+
+    def _still_cached(self, request: Any, tokens: int) -> list[tuple[int, int, int]]:
+        """An ended request's state, unless this step has given one of its blocks to another."""
+        cached, offered = self._manager.block_pool.cached_block_hash_to_block, []
+        hashed, known = request.block_hashes[tokens // self._unit - 1], self._offloading._req_status
+        for (end, group), own in zip(
+            self._groups.items(), known[request.request_id].group_states, strict=True
+        ):
+            if end in self._others and (block := cached.get_one_block(hashed + end)):
+                offered.append((group.group_idx, block.block_id, tokens))
+            elif end in self._others or not cached.contain(
+                hashed + end, own.block_ids[tokens // self._block]
+            ):
+                return []
+        return offered
 
     def is_saving(self, request_id: str) -> bool:
         return request_id in self._offloading._req_status

@@ -23,6 +23,7 @@ HAS_SUFFIX_DRAFTS = _MINOR >= (0, 34)  # on the device; before, they needed anot
 DRAFTS_FOR_ANY_REQUEST = _MINOR >= (0, 36)  # before, speculation refused `min_p` and `logit_bias`
 DECODES_PROMPTS = _MINOR < (0, 36)  # whole, to begin detokenising a reply
 HAS_DEVICE_RUNTIMES = _MINOR >= (0, 36)  # by which a platform copies to the RAM tier
+LOADS_ANY_STATE = _MINOR >= (0, 36)  # from a tier; before, only with the state at its block's beginning
 GATES_TOKEN_IDS = _MINOR >= (0, 36)  # behind --enable-prompt-token-ids
 
 
@@ -103,6 +104,21 @@ def materialized(job: Any) -> bool:
 def chunk_alignment(scheduler: Any) -> int:
     """The tokens to whose multiples a prefill's chunks are cut."""
     return int(getattr(scheduler, "prefill_chunk_alignment", 1))
+
+
+def hash_lookahead(scheduler: Any) -> int:
+    """The tokens after a block that its hash covers too, since a drafter's layers have seen them."""
+    return int(getattr(scheduler, "num_hash_lookahead_tokens", 0))
+
+
+def recurrent_layer(block: int) -> Any:
+    """A layer with a state, for a scheduler with no model."""
+    interface, torch = import_module("vllm.v1.kv_cache_interface"), import_module("torch")
+    shape = {"block_size": block, "shapes": ((1, 1),), "dtypes": (torch.float32,)}
+    if HAS_CACHE_SPECS:
+        return interface.MambaSpec(**shape, mamba_cache_mode="align")
+    manager = import_module("vllm.v1.core.single_type_kv_cache_manager").MambaManager
+    return manager.layer_config(interface.MambaSpec(**shape), enable_prefix_caching=True)
 
 
 def attention_layer(**shape: Any) -> Any:

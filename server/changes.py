@@ -37,6 +37,7 @@ class ChangeKind(StrEnum):
     ROUTED = auto()
     ROUTE_KEPT = auto()
     EFFORT_ADJUSTED = auto()
+    THOUGHT_ENDED = auto()
     # Context reduction
     RESULT_OFFLOADED = auto()
     ARGUMENTS_OFFLOADED = auto()

@@ -184,6 +184,7 @@ class MaskSettings(Section):
 
     max_calls: int = Field(default=16, gt=0)
     on_device: bool = False
+    end_loops: bool = True
 
 
 class StoreSettings(Section):

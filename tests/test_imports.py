@@ -27,8 +27,8 @@ LAYERS = [
     "server.cli",
 ]
 ADAPTERS = {
-    *(f"scheduler.{name}" for name in "adapter gate masks pacing processor queue retention versions".split()),
-    *(f"scheduler.{name}" for name in "copies disk host_runtime ram specs tier".split()),
+    *(f"scheduler.{name}" for name in "adapter gate masks pacing processor queue states versions".split()),
+    *(f"scheduler.{name}" for name in "cache copies disk loops host_runtime ram specs tier".split()),
     *(f"benchmarks.{name}" for name in "scheduler simulator tiers weightless".split()),
 }
 HTTP = {"fastapi", "starlette", "httpx"}

@@ -101,7 +101,7 @@ def test_a_tenant_that_fills_the_ledger_forgets_its_own_turns(tmp_path):
 
     first, second = asyncio.run(traffic())
     assert second.report.conversation == first.report.conversation
-    assert service._local._planner_of("heavy").ledger.meter.used <= 1 << 20
+    assert service._local.planner_of("heavy").ledger.meter.used <= 1 << 20
 
 
 def test_a_lock_on_the_store_holds_up_no_plain_request_and_loses_no_route(tmp_path):

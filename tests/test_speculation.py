@@ -25,7 +25,7 @@ def choose(monkeypatch, tmp_path):
     for name in ("HAS_SUFFIX_DRAFTS", "DRAFTS_FOR_ANY_REQUEST"):
         monkeypatch.setattr(versions, name, True)
 
-    def choose(mode="auto", heads=0, layers=4, is_hybrid=False, is_moe=False, **flags):
+    def choose(mode="auto", heads=0, layers=4, is_hybrid=False, is_moe=False, room=None, **flags):
         shape = {"num_hidden_layers": 4, "architectures": ["Any"]}
         config = DeepseekV3Config(num_nextn_predict_layers=heads, **shape) if heads else LlamaConfig(**shape)
         save_file(
@@ -40,7 +40,7 @@ def choose(monkeypatch, tmp_path):
             is_moe=is_moe,
             **kinds,
         )
-        speculation.choose_speculation(args := Namespace(**FLAGS | flags), mode, model)
+        speculation.choose_speculation(args := Namespace(**FLAGS | flags), mode, model, room)
         return args.speculative_config
 
     return choose
@@ -56,6 +56,14 @@ def test_suffix_matching_shares_no_text_and_drafts_less_as_the_batch_fills(choos
 def test_heads_are_used_if_the_weights_have_them(choose):
     assert choose(heads=1, layers=5)["method"] == "mtp" and choose(heads=1, layers=4)["method"] == "suffix"
     assert choose(heads=2, layers=6)["num_speculative_tokens"] == 2
+
+
+def test_a_hybrid_model_drafts_as_far_as_its_cache_has_room_for_the_states(choose):
+    def drafts(mode, affordable):
+        chosen = choose(mode, 1, 5, is_hybrid=True, room=SimpleNamespace(drafts=affordable))
+        return chosen and chosen["num_speculative_tokens"]
+
+    assert [drafts("auto", 0), drafts("on", 0), drafts("auto", 2), drafts("auto", 9)] == [None, 1, 2, 3]
 
 
 @pytest.mark.parametrize("setting", [{"data_parallel_size": 2}, {"kv_transfer_config": "any"}])

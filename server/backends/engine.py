@@ -58,6 +58,7 @@ class Generation(Protocol):
     generated: Mapping[int, Sequence[int]]  # by choice
     interrupted: bool = False
     loaded: Sequence[int] = (0, 0)  # cached tokens that came from RAM, and from disk
+    looped: int = 0  # tokens in a passage that its thought repeated, until that was ended
     drafted: int = 0  # tokens that were drafts, and took no step of their own
     first_token_at: float | None = None  # on the monotonic clock
     queue_s: float = 0  # until the scheduler took it up

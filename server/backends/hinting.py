@@ -1,11 +1,12 @@
 """What the scheduler is told of a run: whose it is, which turn it continues, and its grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from secrets import token_hex
 
 from warmline.scheduler.hints import Hints
 from warmline.server.masking.compiler import MaskCompiler, ReplyGrammar
+from warmline.server.masking.thoughts import ThoughtReader
 from warmline.server.planner.plan import Plan
 from warmline.server.turn import Turn
 
@@ -39,3 +40,9 @@ def hints_for(
     if plan is None or turn.aside:
         return hints
     return replace(hints, breakpoints=list(plan.breakpoints), checkpoints=list(plan.checkpoints))
+
+
+def watching_thought(hints: Hints, reader: ThoughtReader, encode: Callable[[str], Sequence[int]]) -> Hints:
+    """So that the scheduler can end a thought that loops."""
+    closing = list(encode(reader.ends[0]))
+    return replace(hints, thought_start=reader.opening, thought_ends=reader.ends, thought_closing=closing)

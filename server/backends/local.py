@@ -14,7 +14,7 @@ from warmline.scheduler.leases import TURN_SECONDS
 from warmline.server import metrics
 from warmline.server.backends.backend import Caller, GenerationRequest, begun
 from warmline.server.backends.engine import Engine, Generation, InterruptCheck, Job, PromptMismatch
-from warmline.server.backends.hinting import hints_for
+from warmline.server.backends.hinting import hints_for, watching_thought
 from warmline.server.backends.idle import IdleWork
 from warmline.server.backends.media import with_usable_media
 from warmline.server.backends.output import Output, Outputs
@@ -30,7 +30,7 @@ from warmline.server.masking.tables import TableBuilder
 from warmline.server.planner.briefing import inlined
 from warmline.server.planner.difference import difference
 from warmline.server.planner.ledger import Written
-from warmline.server.planner.miss import compare, shared_length
+from warmline.server.planner.miss import CUE_TOKENS, compare, shared_length
 from warmline.server.planner.plan import Plan
 from warmline.server.planner.planner import Planner
 from warmline.server.planner.rewrites import NONE, Rewrites
@@ -146,8 +146,11 @@ class LocalBackend:
                                 turn.tenant, self._record, request, plan, job, proxy, event, health
                             )
                         assert event.report
-                        violations = await self._outputs.violations(turn.tenant, output, event)
-                        report = replace(event.report, changes=(*changes, *violations))
+                        found = await self._outputs.violations(turn.tenant, output, event)
+                        if proxy.looped:
+                            where = f"it repeated a passage of {proxy.looped} tokens"
+                            found.append(Change(ChangeKind.THOUGHT_ENDED, where))
+                        report = replace(event.report, changes=(*changes, *found))
                         metrics.count(report, event.usage, turn.tenant)
                         self._look_ahead(plan, job, event)
                         event = replace(event, report=report)
@@ -156,11 +159,14 @@ class LocalBackend:
     def _job(self, request: GenerationRequest, plan: Plan | None, output: Output) -> Job:
         turn, inbox, planner = request.turn, request.inbox, self._planner
         may_stop = planner and partial(self._outputs.may_stop, request.mask, planner.encoder.decode)
+        hints = hints_for(turn, plan, output.grammar, self._compiler, self._engine.think_tags or ())
+        if planner and output.thoughts and self._config.mask.end_loops:
+            hints = watching_thought(hints, output.thoughts(), planner.encoder.tokens)
         return Job(
             turn=turn if plan else self._as_stock(turn),
             mask=request.mask,
             tokens=plan.tokens.tolist() if plan else None,
-            hints=hints_for(turn, plan, output.grammar, self._compiler, self._engine.think_tags or ()),
+            hints=hints,
             reader=output.reader,
             check=InterruptCheck(inbox, may_stop) if inbox and may_stop else None,
             table=output.table,
@@ -205,6 +211,7 @@ class LocalBackend:
             return
         turn = earlier.turn.as_aside({"cache_salt": earlier.turn.sampling.get("cache_salt")})
         hints = Hints(turn.tenant, earlier.hints.conversation, earlier.hints.lease, may_return=True)
+        hints = replace(hints, checkpoints=[*plan.checkpoints[:1], len(plan.tokens) - CUE_TOKENS])
         job = Job(
             replace(turn, prewarm=True),
             NO_CALLS,

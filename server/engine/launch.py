@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmline.scheduler.settings import Settings
 from warmline.server.api.recorder import Recorder
@@ -21,10 +21,12 @@ from warmline.server.database import StoreError
 from warmline.server.engine import signals
 from warmline.server.engine.installation import installation_problem, switching_to
 from warmline.server.engine.reaper import reaping
+from warmline.server.engine.restart import Suspect, restart, suspect_of, turned_off
 from warmline.server.tenants import Tenants
 
 if TYPE_CHECKING:
     from warmline.server.engine.renderers import VllmRenderer
+    from warmline.server.engine.selftest import SelfTestError
 
 CPU_MODEL = "ibm-granite/granite-4.0-350m"
 GPU_MODEL = "Qwen/Qwen3-8B"
@@ -41,6 +43,10 @@ def serve(
     """`argv` is for vLLM. Without a config this is stock vLLM, with the same defaults."""
     if problem := installation_problem():
         raise SystemExit(f"warmline: {problem}")
+    environment = dict(os.environ)
+    if config and Suspect.TIERS in turned_off():
+        config = config.model_copy(update={"disk": config.disk.model_copy(update={"size_gib": 0})})
+        argv = [*argv, "--kv-offloading-size=0"]
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -70,8 +76,9 @@ def serve(
         except ValueError as error:
             raise SystemExit(f"warmline: {error}") from None
     if config:
-        from warmline.server.engine.speculation import without_corpus
+        from warmline.server.engine.speculation import speculation_flags, without_corpus
 
+        args.warmline_speculates = bool(speculation_flags(args))
         without_corpus(args, bool(config.tenants or api_keys(args)))
         _add_tiers(args, config, data_folder(data_dir))
     engine_id = args.kv_transfer_config.engine_id if args.kv_transfer_config else ""
@@ -82,7 +89,11 @@ def serve(
             from vllm.entrypoints.cli.serve import run_headless
 
             return run_headless(args)
-        uvloop.run(_run(args, expect_plugin=config is not None))
+        failure = uvloop.run(_run(args, expect_plugin=config is not None))
+    if failure:
+        if suspect := suspect_of(failure.check, args):
+            restart(suspect, failure.finding, environment)
+        raise SystemExit(f"warmline: {failure}")
     if config and not args.warmline_drain.was_asked:
         raise SystemExit("warmline: the engine died. The log above has the cause.")
 
@@ -176,7 +187,6 @@ def _fit_to_model(args: Namespace, speculate: SpeculateMode | None) -> None:
 
     from warmline.server.engine.parsers import choose_parsers
     from warmline.server.engine.renderers import without_weights
-    from warmline.server.engine.speculation import choose_speculation
 
     try:
         renderer = without_weights(args)
@@ -186,9 +196,25 @@ def _fit_to_model(args: Namespace, speculate: SpeculateMode | None) -> None:
     choose_parsers(args, renderer)
     if speculate:
         args.warmline_model = renderer.inner.model_config
-        choose_speculation(args, speculate, renderer.inner.model_config)
+        _choose_speedups(args, speculate, renderer.inner.model_config)
     if current_platform.is_cpu() and args.dtype == "auto" and not renderer.inner.model_config.is_hybrid:
         args.dtype = _cpu_dtype()
+
+
+def _choose_speedups(args: Namespace, speculate: SpeculateMode, model: Any) -> None:
+    from warmline.server.engine.hybrid import fit_hybrid, room_on_gpu
+    from warmline.server.engine.speculation import choose_speculation, speculation_flags
+
+    room, off = room_on_gpu(args, model), turned_off()
+    for suspect, finding in off.items():
+        logger.warning("Serving without %s, since the self-test found that %s.", suspect, finding)
+    if Suspect.SPECULATION in off:
+        vars(args).update(dict.fromkeys(speculation_flags(args)))
+    else:
+        choose_speculation(args, speculate, model, room)
+    fit_hybrid(args, model, room)
+    if Suspect.FINE_HITS in off:
+        args.prefix_match_unit = None
 
 
 def _cpu_dtype() -> str:
@@ -242,7 +268,7 @@ def _install(args: Namespace, config: Config, folder: Path) -> None:
     Settings(**config.scheduler.model_dump(), gauges=folder).to_environment()
 
 
-async def _run(args: Namespace, expect_plugin: bool) -> None:
+async def _run(args: Namespace, expect_plugin: bool) -> "SelfTestError | None":
     from vllm.entrypoints.launchers.api_server.entry import run_server
     from vllm.plugins import load_endpoint_plugins
 
@@ -259,7 +285,8 @@ async def _run(args: Namespace, expect_plugin: bool) -> None:
         # httptools drops the body of a request that offers an upgrade, as Java's client does to HTTP/2.
         await run_server(args, **({"http": "h11"} if expect_plugin else {}))
     except SelfTestError as error:
-        raise SystemExit(f"warmline: {error}") from None
+        return error
+    return None
 
 
 if __name__ == "__main__":

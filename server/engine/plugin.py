@@ -142,8 +142,12 @@ def _limits(vllm_config: Any, args: Namespace) -> Limits:
     cache, figures = vllm_config.cache_config, read_gauges(args.warmline_gauges)
     in_tiers = int(figures["ram_tier_tokens"] + figures["disk_tier_tokens"])
     is_known = in_tiers or not (vllm_config.kv_transfer_config or cache.kv_offloading_size)
-    tokens = cache.num_gpu_blocks * cache.block_size + in_tiers if is_known else None
-    return Limits(vllm_config.model_config.max_model_len, cache.block_size, tokens)
+    tokens, model = cache.kv_cache_size_tokens + in_tiers if is_known else None, vllm_config.model_config
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
+    has_states = (
+        model.is_hybrid or model.is_attention_free or model.get_sliding_window() or len(set(kinds)) > 1
+    )
+    return Limits(model.max_model_len, cache.block_size, tokens, bool(has_states))
 
 
 def _stamp(model: CheckedModel, args: Namespace) -> str:

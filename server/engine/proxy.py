@@ -16,7 +16,7 @@ from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
 from warmline.scheduler import versions
-from warmline.scheduler.hints import ACTION, INTERRUPTED, LOADED, MARKERS, TABLE, Hints
+from warmline.scheduler.hints import ACTION, INTERRUPTED, LOADED, LOOPED, MARKERS, TABLE, Hints
 from warmline.server.backends.engine import Generation, InterruptCheck, PromptMismatch
 from warmline.server.backends.stops import StopStrings
 from warmline.server.engine.images import resending
@@ -134,10 +134,10 @@ class EngineProxy(Generation):
                         if (times := output.metrics) and times.scheduled_ts:
                             self.queue_s = max(times.scheduled_ts - times.queued_ts, 0)
                             self.prefill_s = max(times.first_token_ts - times.scheduled_ts, 0)
-                    if LOADED in (output.kv_transfer_params or ()):
-                        loaded = output.kv_transfer_params.pop(LOADED)
-                        output.kv_transfer_params = output.kv_transfer_params or None
+                    if news := output.kv_transfer_params:
+                        loaded, self.looped = news.pop(LOADED, self.loaded), news.pop(LOOPED, self.looped)
                         self.loaded = loaded if sum(loaded) <= self.usage.cached else self.loaded
+                        output.kv_transfer_params = news or None
                     if self._hints.is_probe:
                         self.report = (output.kv_transfer_params or {}).get(ACTION, {})
                     for choice in output.outputs:

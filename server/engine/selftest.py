@@ -5,11 +5,9 @@ A new vLLM release can break one without any error: the reply is a 200, and the 
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from random import Random
 from secrets import token_hex
 from typing import Any
 
@@ -18,21 +16,18 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from warmline.kernels.syntax import Grammar, piece
 from warmline.scheduler import versions
-from warmline.scheduler.hints import EMPTY, Hints
+from warmline.scheduler.hints import Hints
 from warmline.server.backends.engine import Job, PromptMismatch
 from warmline.server.engine.generation import VllmEngine
-from warmline.server.engine.proxy import EngineProxy, tell_schedulers
+from warmline.server.engine.proxy import EngineProxy
+from warmline.server.engine.warm_runs import TENANT, Failed, WarmRuns, probe_length
 from warmline.server.masking.policy import NO_CALLS
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.planner.planner import Planner
 from warmline.server.turn import Message, RequestError, Turn
 
 _SECONDS = 900  # for one check; a GPU may compile kernels at its first request
-_TENANT = "self-test"  # no key's hash has this form
-_PROSE = "Seven quick agents read twelve long files, and each of them wrote one short answer."
 _WORD = "zqj"  # that no model says by itself
-_BLOCKS = 3  # of a prompt that must hit: its last block is computed again, and a drafter drops one more
-_NOISE = 1e-3  # in a log-probability, beyond what a cold run and a warm one differ by
 _TESTED = f"Use vLLM {' or '.join(versions.TESTED)} (this is {versions.RELEASE})"
 _ADVICE = {
     "prompt": "The model would not see the prompt that was planned. "
@@ -42,6 +37,7 @@ _ADVICE = {
     "mask on the device": "Tool masks would not hold. Turn mask.on_device off; it needs model runner V2.",
     "lease": f"The scheduler would not keep or free a conversation's blocks. {_TESTED}.",
     "tiers": "Answers would be made from wrong blocks. Pass --kv-offloading-size 0, and no --kv-disk-size.",
+    "answers": "Answers from the cache would be wrong. Pass --no-enable-prefix-caching.",
     "cache": f"Every turn would be prefilled again. {_TESTED}, or pass --no-enable-prefix-caching.",
 }
 
@@ -51,9 +47,9 @@ logger = logging.getLogger("vllm.warmline")
 class SelfTestError(Exception):
     """A check failed. The text says which, and what to do."""
 
-
-class _Failed(Exception):
-    """What a check found."""
+    def __init__(self, check: str, finding: str) -> None:
+        super().__init__(f"the self-test of the {check} failed: {finding}. {_ADVICE[check]}")
+        self.check, self.finding = check, finding
 
 
 @dataclass(frozen=True)
@@ -73,8 +69,9 @@ class SelfTest:
             passed = [await self._check("prompt", self._prompt)]
             for checks in await asyncio.gather(*map(self._on_rank, self.engine.ranks)):
                 passed += checks
-            for rank in self.engine.ranks:  # one by one, since it empties every rank's cache
-                passed.append(await self._check("tiers", self._tiers, rank))
+            for rank in self.engine.ranks:  # one by one, so that no other request changes the rounding
+                runs = WarmRuns(self.client, rank)
+                passed += [await self._check("answers", runs.answers), await self._check("tiers", runs.tiers)]
         versions.forget_render_times()
         names = ", ".join(dict.fromkeys(filter(None, passed)))
         logger.info("Self-test passed in %.1f s: %s", time.monotonic() - began, names or "nothing applies")
@@ -82,13 +79,13 @@ class SelfTest:
     async def warm_up(self, grammars: Sequence[Grammar]) -> None:
         """Has each engine read its vocabulary and walk it, so that no client's step waits for that."""
         hints = Hints(
-            _TENANT, grammar=piece(_WORD), markers=self.markers or [], warm_ups=[*grammars], is_probe=True
+            TENANT, grammar=piece(_WORD), markers=self.markers or [], warm_ups=[*grammars], is_probe=True
         )
         async with self.engine.unrecorded():
             await asyncio.gather(*(self._generate(hints, rank, 1) for rank in self.engine.ranks))
 
     async def _on_rank(self, rank: int | None) -> list[str]:
-        hints = Hints(_TENANT, token_hex(8), token_hex(8), is_probe=True)
+        hints = Hints(TENANT, token_hex(8), token_hex(8), is_probe=True)
         return [
             await self._check("mask", self._mask, hints, rank, False),
             await self._check("mask on the device", self._mask, hints, rank, True),
@@ -101,19 +98,19 @@ class SelfTest:
         try:
             async with asyncio.timeout(_SECONDS):
                 return name if await check(*args) else ""
-        except (_Failed, PromptMismatch) as failure:
+        except (Failed, PromptMismatch) as failure:
             found = str(failure)
         except Exception as error:
             logger.exception("The self-test of the %s raised an error", name)
             found = f"{type(error).__name__}, whose cause is in the log above"
-        raise SelfTestError(f"the self-test of the {name} failed: {found}. {_ADVICE[name]}")
+        raise SelfTestError(name, found)
 
     async def _prompt(self) -> bool:
         """Through vLLM's chat handler, as every planned turn goes."""
         if self.planner is None:
             return False
         said = (Message("user", ("One?",)), Message("assistant", ("Two.",)), Message("user", ("Three?",)))
-        turn = Turn(said, tenant=_TENANT, sampling={"max_tokens": 1})
+        turn = Turn(said, tenant=TENANT, sampling={"max_tokens": 1})
         try:
             tokens = self.planner.plan(turn, NO_CALLS, counting=True).tokens.tolist()
         except RequestError:  # by a template that demands more than this
@@ -121,12 +118,12 @@ class SelfTest:
         if len(tokens) >= self.engine.limits.context:
             return False
         # The handler gets only the last message, so it can't arrive at these tokens by rendering.
-        job = Job(replace(turn, messages=said[-1:]), NO_CALLS, tokens, Hints(_TENANT, is_probe=True), None)
+        job = Job(replace(turn, messages=said[-1:]), NO_CALLS, tokens, Hints(TENANT, is_probe=True), None)
         proxy = self.engine.proxy(job)
         async for _ in await self.engine.start(job, proxy, None):
             pass
         if proxy.report.get("prompt") != tokens:
-            raise _Failed("the scheduler did not report the planned tokens")
+            raise Failed("the scheduler did not report the planned tokens")
         return True
 
     async def _mask(self, hints: Hints, rank: int | None, on_device: bool) -> bool:
@@ -136,12 +133,12 @@ class SelfTest:
         if self.tables and on_device:
             table = self.tables.table(grammar, wait=True)
             if table is None:
-                raise _Failed("no table was built")
+                raise Failed("no table was built")
         hints = replace(hints, grammar=grammar, markers=self.markers, covers_thinking=True, finite=on_device)
         proxy = await self._generate(hints, rank, 4, len(_WORD), table)
         text = self.planner.encoder.decode(proxy.generated[0]).strip()
         if not text.startswith(_WORD):
-            raise _Failed(f"only {_WORD!r} was allowed, and the model wrote {text!r}")
+            raise Failed(f"only {_WORD!r} was allowed, and the model wrote {text!r}")
         return True
 
     async def _lease(self, hints: Hints, rank: int | None) -> bool:
@@ -149,10 +146,10 @@ class SelfTest:
             return False
         await self._generate(replace(hints, may_return=True), rank, length)
         if not (await self._generate(hints, rank, 1)).report["leased"]:
-            raise _Failed("a turn that may be continued left no lease")
+            raise Failed("a turn that may be continued left no lease")
         await self.engine.release(hints.tenant, hints.conversation)
         if (await self._generate(hints, rank, 1)).report["leased"]:
-            raise _Failed("a lease was not released")
+            raise Failed("a lease was not released")
         return True
 
     async def _cache(self, hints: Hints, rank: int | None) -> bool:
@@ -161,54 +158,15 @@ class SelfTest:
             return False
         await self._generate(hints, rank, length)
         if not (await self._generate(hints, rank, length)).usage.cached:
-            raise _Failed(f"a prompt of {length} tokens was sent twice, and none of it was cached")
+            raise Failed(f"a prompt of {length} tokens was sent twice, and none of it was cached")
         return True
-
-    async def _tiers(self, rank: int | None) -> bool:
-        """A prompt whose blocks come back from each tier must give what it does with them on the GPU."""
-        hints, other = (Hints(_TENANT, token_hex(8), token_hex(8), is_probe=True) for _ in range(2))
-        tiers = (await self._generate(hints, rank, 1)).report["tiers"]
-        if not (tiers and (length := await self._cacheable_length(hints, rank))):
-            return False
-        cold, warm = [await self._odds(hints, rank, length + 1) for _ in range(2)]
-        allowed, loaded = _NOISE + 4 * _distance(cold[0], warm[0]), []
-        for at, tier in enumerate(tiers):
-            while (await self._generate(other, rank, 1)).report["copying"]:
-                await asyncio.sleep(0.01)
-            await tell_schedulers(self.client, EMPTY + ("gpu", "ram")[at])
-            await self._odds(other, rank, length + 1, first=length)  # overwrites what emptying leaves behind
-            odds, proxy = await self._odds(hints, rank, length + 1)
-            loaded.append(proxy.loaded[at])
-            if (distance := _distance(odds, warm[0])) > allowed and proxy.loaded[at]:
-                raise _Failed(f"with blocks from the {tier} tier, a log-probability is off by {distance:.3g}")
-            if not proxy.loaded[at]:
-                logger.warning("The self-test's prompt did not come back from the %s tier", tier)
-        for own in (hints, other):
-            await self.engine.release(own.tenant, own.conversation)
-        return all(loaded)
-
-    async def _odds(
-        self, hints: Hints, rank: int | None, length: int, first: int = 0
-    ) -> tuple[list[float], EngineProxy]:
-        """The likeliest next tokens' log-probabilities, for a prompt in which no two blocks are alike."""
-        proxy, model = EngineProxy(self.client, hints, None, None), self.client.model_config
-        words = self.client.renderer.tokenizer.encode(_PROSE, add_special_tokens=False)
-        tokens = Random(first).choices(words, k=length)
-        most = min(model.max_logprobs, 5) if model.max_logprobs >= 0 else 5
-        params = SamplingParams(max_tokens=1, temperature=0, logprobs=most)
-        params.output_kind = RequestOutputKind.FINAL_ONLY
-        prompt = tokens_input(tokens, cache_salt=hints.conversation)
-        (output,) = [
-            one async for one in proxy.generate(prompt, params, token_hex(8), data_parallel_rank=rank)
-        ]
-        return sorted(one.logprob for one in output.outputs[0].logprobs[0].values()), proxy
 
     async def _cacheable_length(self, hints: Hints, rank: int | None) -> int:
         """By the scheduler's own blocks, which may be larger than the config's. 0 if nothing can hit."""
         report = (await self._generate(hints, rank, 1)).report
         if not report:
-            raise _Failed("the scheduler did not get the request's hints")
-        length = int(_BLOCKS * report["block"])
+            raise Failed("the scheduler did not get the request's hints")
+        length = probe_length(report)
         return length if report["caches"] and length + 1 < self.engine.limits.context else 0
 
     async def _generate(
@@ -222,9 +180,3 @@ class SelfTest:
         async for _ in proxy.generate(prompt, params, token_hex(8), data_parallel_rank=rank):
             pass
         return proxy
-
-
-def _distance(ones: list[float], others: list[float]) -> float:
-    """Blocks of garbage may give NaN."""
-    distances = [abs(one - other) for one, other in zip(ones[::-1], others[::-1], strict=False)]
-    return math.inf if any(map(math.isnan, distances)) else max(distances)

@@ -14,6 +14,7 @@ from vllm.triton_utils import HAS_TRITON
 from warmline.scheduler import versions
 from warmline.scheduler.drafts import most_drafts
 from warmline.server.config import SpeculateMode
+from warmline.server.engine.hybrid import Room
 from warmline.server.turn import Json
 
 _DEVICE_DRAFTS = 7
@@ -27,21 +28,26 @@ _FLAGS = ("enable_dbo", "enable_lora", "logits_processors", "watermark_config")
 logger = logging.getLogger("vllm.warmline")
 
 
-def choose_speculation(args: Namespace, mode: SpeculateMode, model: Any) -> None:
+def choose_speculation(args: Namespace, mode: SpeculateMode, model: Any, room: Room | None = None) -> None:
     """Sets vLLM's `--speculative-config`, unless the operator has. `model` is its `ModelConfig`."""
-    if not any(value for name, value in vars(args).items() if re.match("spec(ulative)?_", name)):
+    if not speculation_flags(args):
         if mode == "off":
             return
-        heads = mtp_heads(model)
-        if mode == "auto" and (obstacle := _obstacle(args, model, heads > 0)):
+        heads, most = mtp_heads(model), room.drafts if room else _HEAD_DRAFTS
+        if mode == "auto" and (obstacle := _obstacle(args, model, bool(heads and most))):
             logger.info("Not speculating, since %s. --speculate on overrules this.", obstacle)
             return
         if model.is_hybrid and not HAS_TRITON:
             raise SystemExit("warmline: --speculate on: vLLM needs Triton to speculate on a hybrid model")
-        args.speculative_config = proposer(heads, _drafts_on_host())
+        args.speculative_config = proposer(heads, _drafts_on_host(), max(most, 1))
         logger.info("Speculating with %s", json.dumps(args.speculative_config))
     if args.per_request_spec_decode_metrics == "none":  # the inspector's tokens a step
         args.per_request_spec_decode_metrics = "summary"
+
+
+def speculation_flags(args: Namespace) -> list[str]:
+    """Those that are set."""
+    return [name for name, value in vars(args).items() if value and re.match("spec(ulative)?_", name)]
 
 
 def without_corpus(args: Namespace, has_tenants: bool) -> None:
@@ -57,10 +63,10 @@ def without_corpus(args: Namespace, has_tenants: bool) -> None:
         args.speculative_config = given | {size: 0 if has_tenants else given.get(size, 0)}
 
 
-def proposer(heads: int, on_host: bool) -> Json:
+def proposer(heads: int, on_host: bool, most: int = _HEAD_DRAFTS) -> Json:
     """Each drafts from the request's own tokens alone, so no tenant can time another's text."""
     if heads:  # vLLM uses a single head again and again
-        return {"method": "mtp"} | _by_batch(_HEAD_DRAFTS if heads == 1 else min(heads, _HEAD_DRAFTS))
+        return {"method": "mtp"} | _by_batch(min(most, _HEAD_DRAFTS, most if heads == 1 else heads))
     if on_host:
         return {"method": "ngram", "num_speculative_tokens": _HOST_DRAFTS} | _MATCH
     if versions.HAS_SUFFIX_DRAFTS:
@@ -88,7 +94,7 @@ def _drafts_on_host() -> bool:
     return versions.HAS_RUNNER_V1 and not HAS_TRITON
 
 
-def _obstacle(args: Namespace, model: Any, has_heads: bool) -> str:
+def _obstacle(args: Namespace, model: Any, affords_heads: bool) -> str:
     if not versions.DRAFTS_FOR_ANY_REQUEST:
         return f"vLLM {versions.RELEASE} would then refuse min_p and logit_bias"
     if flag := next((one for one in _SIZES if getattr(args, one) > 1), None) or next(
@@ -101,6 +107,6 @@ def _obstacle(args: Namespace, model: Any, has_heads: bool) -> str:
         return "vLLM needs Triton for it"
     if model.is_encoder_decoder or model.is_diffusion or model.is_attention_free:
         return "the model is of a kind that is not tested with it"
-    if model.is_hybrid and not has_heads:
+    if model.is_hybrid and not affords_heads:
         return "each draft would take a copy of the model's recurrent state"
     return ""

@@ -23,7 +23,8 @@ class ThoughtReader:
 
     def __init__(self, thinking: Thinking, opener: str = "") -> None:
         """A call's `opener` ends a thought too, and is kept."""
-        self._start, self._ends = thinking.start.strip(), [thinking.end, *filter(None, [opener])]
+        self._start, self.ends = thinking.start.strip(), [thinking.end, *filter(None, [opener])]
+        self.opening = "" if thinking.begun else self._start  # that the reply must begin with
         self._place = "inside" if thinking.begun else "before"
         self._held, self._has_begun = "", False
 
@@ -46,11 +47,11 @@ class ThoughtReader:
         return reasoning, text
 
     def _inside(self, text: str) -> tuple[str, str]:
-        if found := [(text.index(end), end) for end in self._ends if end in text]:
+        if found := [(text.index(end), end) for end in self.ends if end in text]:
             at, end = min(found)
             self._place = "after"
-            return text[:at].rstrip(), text[at:].removeprefix(end if end == self._ends[0] else "")
-        reasoning = text[: unfinished(text, *self._ends)].rstrip()
+            return text[:at].rstrip(), text[at:].removeprefix(end if end == self.ends[0] else "")
+        reasoning = text[: unfinished(text, *self.ends)].rstrip()
         self._held, self._has_begun = text[len(reasoning) :], self._has_begun or bool(reasoning)
         return reasoning, ""
 

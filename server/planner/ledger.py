@@ -21,6 +21,14 @@ class Written:
     is_whole: bool  # it ended by a stop token, which is the last of `tokens`
 
 
+@dataclass(frozen=True)
+class Anchors:
+    """The checkpoints that a turn hands on to the next, in tokens, or 0."""
+
+    head: int = 0  # its end, which new conversations share
+    loop: int = 0  # where the first reply to the last user message begins, if its reasoning will be dropped
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     """A run that was served. It shares its history and its tokens with its parent."""
@@ -39,6 +47,7 @@ class Entry:
     replies: tuple[Written, ...]
     computed: int  # tokens that the engine had computed when it ended
     leased_until: float
+    anchors: Anchors
     charge: Charge
 
     def reply(self, history: tuple[Message, ...]) -> Written:

@@ -27,7 +27,7 @@ ADVICE: dict[str, str] = {
 FAR = 2048  # tokens behind floating text; to compute fewer again is its price, and no miss
 
 _REDUCTIONS = (ChangeKind.RESULT_OFFLOADED, ChangeKind.ARGUMENTS_OFFLOADED, ChangeKind.REASONING_CLEARED)
-_CUE_TOKENS = 32  # more than any template puts between a history and its reply
+CUE_TOKENS = 32  # more than any template puts between a history and its reply
 
 
 def lost_tokens(miss: Miss | None) -> int:
@@ -146,7 +146,7 @@ def compare(earlier: Entry, plan: Plan) -> Comparison:
     # A note before the reply has moved it.
     noted = any(note.position == earlier.length for note in view.notes[len(was.notes) :])
     return because(
-        "template", history[earlier.length].where, not noted or shared < earlier.tokens - _CUE_TOKENS
+        "template", history[earlier.length].where, not noted or shared < earlier.tokens - CUE_TOKENS
     )
 
 

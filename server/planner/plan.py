@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from warmline.server.changes import Change
 from warmline.server.planner.draft import Draft
-from warmline.server.planner.ledger import Entry
+from warmline.server.planner.ledger import Anchors, Entry
 from warmline.server.planner.request import Request
 from warmline.server.planner.view import View
 from warmline.server.rendering.encoding import images_in
@@ -20,6 +20,7 @@ class Limits:
     context: int
     block: int
     cache: int | None = None  # with its tiers. None if unknown
+    has_states: bool = False  # it has sliding-window or recurrent layers, which hit only where one was kept
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Plan:
     tokens: "array[int]"
     changes: tuple[Change, ...]
     breakpoints: tuple[tuple[int, float], ...]  # tokens, and seconds to keep them
-    checkpoints: tuple[int, ...]  # tokens before each floating text, from where the next turn may go on
+    checkpoints: tuple[int, ...]  # tokens after which a later prompt may differ, if the model has states
+    anchors: Anchors
     request: Request
     draft: Draft
     prompt: Prompt

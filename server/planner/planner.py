@@ -14,7 +14,7 @@ from warmline.server.planner import briefing
 from warmline.server.planner.agents import Agents
 from warmline.server.planner.draft import Draft, Drafter
 from warmline.server.planner.history_diff import HEAD
-from warmline.server.planner.ledger import Entry, Ledger, Written, beginning_of
+from warmline.server.planner.ledger import Anchors, Entry, Ledger, Written, beginning_of
 from warmline.server.planner.miss import miss_of
 from warmline.server.planner.notes import NoteWriter
 from warmline.server.planner.plan import Limits, Plan
@@ -28,6 +28,8 @@ from warmline.server.rendering.renderer import Renderer
 from warmline.server.rendering.script import Script
 from warmline.server.reply import Miss
 from warmline.server.turn import Json, Message, TooLong, Turn
+
+_OPENING = 16  # tokens
 
 
 class Planner:
@@ -86,11 +88,7 @@ class Planner:
             prompt = self._prompt(request, draft, parent, counting)
         if len(tokens := flatten(prompt.pieces)) >= self._limits.context and not counting:
             raise TooLong(len(tokens), self._limits.context - 1)
-        floated = (
-            prompt.spans.get(("note", at))
-            for at, note in enumerate(draft.view.notes)
-            if note.change.kind == ChangeKind.TEXT_FLOATED and not (parent and note in parent.view.notes)
-        )
+        anchors, checkpoints = self._checkpoints(request, draft, prompt, parent, len(tokens))
         return Plan(
             tokens=tokens,
             changes=tuple(dict.fromkeys([*_changes(request, draft), *prompt.changes])),
@@ -98,7 +96,8 @@ class Planner:
                 (self._offset(prompt, request.turn, one.message), one.ttl_s)
                 for one in request.turn.breakpoints
             ),
-            checkpoints=tuple(self.encoder.offset(prompt.pieces, span.start) for span in floated if span),
+            checkpoints=checkpoints,
+            anchors=anchors,
             request=request,
             draft=draft,
             prompt=prompt,
@@ -106,6 +105,30 @@ class Planner:
             previous=previous,
             cold=is_cold,
         )
+
+    def _checkpoints(
+        self, request: Request, draft: Draft, prompt: Prompt, parent: Entry | None, tokens: int
+    ) -> tuple[Anchors, tuple[int, ...]]:
+        """The next turn differs from before floating text, or else at the earliest from the reply's cue."""
+        if not (self._limits.has_states and prompt.pieces):
+            return Anchors(), ()
+        anchors, cue = parent.anchors if parent else Anchors(), tokens - len(prompt.pieces[-1].tokens)
+        if not (parent and draft.view.shown is parent.view.shown):
+            anchors = Anchors(head=self._offset(prompt, request.turn, -1))
+        floated = [
+            self.encoder.offset(prompt.pieces, span.start)
+            for at, note in enumerate(draft.view.notes)
+            if note.change.kind == ChangeKind.TEXT_FLOATED and not (parent and note in parent.view.notes)
+            if (span := prompt.spans.get(("note", at)))
+        ]
+        # A span begins after the tokens that open its message, which the next prompt may not have there.
+        ends = [start - _OPENING for start in floated] or [cue]
+        if (
+            self.traits.reasoning == "dropped at a new user message"
+            and request.turn.messages[-1].role == "user"
+        ):
+            anchors = replace(anchors, loop=min(ends))
+        return anchors, tuple(one for one in (anchors.head, anchors.loop, *ends) if one > 0)
 
     def _request(self, turn: Turn, mask: Mask, measured: Rewrites) -> Request:
         if turn.prefix != "off" and not self.traits.takes_notes:
@@ -261,6 +284,7 @@ class Planner:
             replies=tuple(replies),
             computed=self._computed.used,
             leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),
+            anchors=plan.anchors,
             charge=Charge(meter, own),
         )
         self.ledger.add(lease, entry)

@@ -145,7 +145,7 @@ def test_what_is_learned_is_one_agents_and_holds_no_text():
     ):
         turn = other.turn
         assert list(other.answer().plan.tokens) == server.plain(turn)
-    assert "branch" not in repr(server.planner._agents._agents)
+    assert "branch" not in repr(server.planner.agents._agents)
 
 
 def test_a_moved_reminder_leaves_its_old_copy_and_the_loop_cached():

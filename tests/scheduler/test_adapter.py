@@ -19,18 +19,24 @@ SPECS = ["full", "sliding", "full and sliding", "full and mamba"]
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(
-    ("spec", "offload"), [*((spec, 0) for spec in SPECS), ("full", 40), ("full and sliding", 200)]
+    ("spec", "offload", "block"),
+    [
+        *((spec, 0, BLOCK) for spec in SPECS),
+        *[("full", 40, BLOCK), ("full and sliding", 200, BLOCK)],
+        *[("full and mamba", 0, 96), ("full and mamba", 20, 96)],
+    ],
 )
-def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
+def test_no_block_leaks_and_every_request_ends(spec, offload, block, is_async):
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.request import RequestStatus
 
     preemptions, blocks = [], BLOCKS // 2 if spec == "sliding" else BLOCKS  # a window takes little room
+    blocks = blocks if block == BLOCK else 14
 
     class Traffic(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.rig = Rig(spec, is_async, blocks, offload=offload, policy="priority")
+            self.rig = Rig(spec, is_async, blocks, offload=offload, block=block, policy="priority")
             self.requests, self.last = [], {}
             assert isinstance(self.rig.scheduler, AsyncScheduler) == is_async
 
@@ -49,6 +55,7 @@ def test_no_block_leaks_and_every_request_ends(spec, offload, is_async):
                 self.last[name] = f"lease{len(self.requests)}", tokens
                 hints = {"continues": continues, "history_tokens": history, "lease": self.last[name][0]}
                 hints |= {"tenant": str(name % 2), "breakpoints": marks, "may_return": may_return}
+                hints |= {"checkpoints": [place // 2 for place, _ in marks]}
                 self.requests.append(self.rig.add(name, tokens, output, priority=priority, **hints))
 
         @rule(steps=st.sampled_from([1, 3, 40]), seconds=st.sampled_from([0.01, 10, 400]))

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from warmline.scheduler.hints import Hints
-from warmline.scheduler.policy import CachedPrefix, Policy
+from warmline.scheduler.policy import Policy
+from warmline.scheduler.prefix import CachedPrefix
 from warmline.scheduler.returns import ReturnEstimator
 from warmline.scheduler.settings import Settings
 from warmline.scheduler.waiting import Lane, QueueEntry, WaitingQueue

@@ -58,6 +58,31 @@ def seeing(folder):
     return str(folder)
 
 
+@cache
+def hybrid():
+    """The vision stand-in with weights, large enough that a wrong state changes the answer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    folder = _FOLDER / "hybrid"
+    shaped = stand_in("qwen3.5", vision=True)[0]
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            shutil.copytree(shaped, draft := folder.with_suffix(".new"), dirs_exist_ok=True)
+            torch.manual_seed(0)
+            model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(shaped))
+            for name, weight in model.requires_grad_(False).named_parameters():
+                if name.endswith("A_log"):  # so that a state remembers hundreds of tokens
+                    weight.fill_(-6)
+                elif weight.dim() > 1 and "visual" not in name:
+                    weight.normal_(0, 0.15)
+            model.bfloat16().save_pretrained(draft)
+            for own in ("config.json", "generation_config.json"):
+                shutil.copy(Path(shaped, own), draft)
+            draft.rename(folder)
+    return str(folder)
+
+
 def _change(file, **fields):
     file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 

@@ -10,26 +10,25 @@ from warmline.scheduler.settings import Settings
 BLOCK, BLOCKS = 16, 64
 
 
-def layers():
-    import torch
+def layers(block):
     from vllm.v1 import kv_cache_interface as specs
-    from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
+    from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 
     from warmline.benchmarks.weightless import attention
     from warmline.scheduler import versions
 
-    state = {"block_size": BLOCK, "shapes": ((1, 1),), "dtypes": (torch.float32,)}
     if versions.HAS_CACHE_SPECS:
-        sliding = attention(BLOCK, specs.SlidingWindowSpec, sliding_window=48)
-        mamba = specs.MambaSpec(**state, mamba_cache_mode="align")
+        sliding = attention(block, specs.SlidingWindowSpec, sliding_window=48)
     else:
-        sliding = SlidingWindowManager.layer_config(attention(BLOCK).spec, sliding_window=48)
-        mamba = MambaManager.layer_config(specs.MambaSpec(**state), enable_prefix_caching=True)
-    return {"full": attention(BLOCK), "sliding": sliding, "mamba": mamba}
+        sliding = SlidingWindowManager.layer_config(attention(block).spec, sliding_window=48)
+    return {"full": attention(block), "sliding": sliding, "mamba": versions.recurrent_layer(block)}
 
 
 class Rig:
-    """An asynchronous scheduler plans a step before the last one's result is in. `offload` is in blocks."""
+    """An asynchronous scheduler plans a step before the last one's result is in.
+
+    `offload` and `disk` are in blocks. With a larger `block`, hits still land on multiples of `BLOCK`.
+    """
 
     def __init__(
         self,
@@ -38,21 +37,27 @@ class Rig:
         blocks=BLOCKS,
         step_tokens=128,
         offload=0,
+        disk=0,
         settings=(),
+        block=BLOCK,
         **options,
     ):
         from warmline.benchmarks import weightless
-        from warmline.benchmarks.tiers import Link, with_tiers
+        from warmline.benchmarks.tiers import Disk, Link, with_tiers
         from warmline.scheduler.adapter import WarmlineScheduler
 
-        kinds = layers()
+        kinds = layers(block)
         self.weightless, self.now, self.is_async = weightless, 0.0, is_async
         kind = partial(WarmlineScheduler, settings=Settings(**dict(settings)), clock=lambda: self.now)
-        kind = partial(with_tiers, kind, offload, True, None) if offload else kind
+        kind = (
+            partial(with_tiers, kind, offload, True, Disk(disk, 0, self) if disk else None)
+            if offload
+            else kind
+        )
         self.link = Link(block_s=0)
         specs = [kinds[name] for name in spec.split(" and ")]
         self.scheduler = weightless.make_scheduler(
-            kind, specs, blocks, step_tokens, async_scheduling=is_async, **options
+            kind, specs, blocks, step_tokens, BLOCK * (block > BLOCK), async_scheduling=is_async, **options
         )
         self.flying, self.names, self.cached = deque(), count(), {}
 

@@ -31,7 +31,7 @@ class ScriptedEngine(Engine):
             "generated": {0: []},
             "interrupted": False,
             "loaded": (0, 0),
-            **dict.fromkeys(("drafted", "queue_s", "prefill_s"), 0),
+            **dict.fromkeys(("drafted", "looped", "queue_s", "prefill_s"), 0),
             "first_token_at": None,
         }
         return SimpleNamespace(has_begun=lambda: True, **made)

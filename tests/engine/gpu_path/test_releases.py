@@ -8,7 +8,7 @@ import pytest
 from support.http import PATHS, body, gauge, send
 from support.releases import NEWER, ROOT, on_gpu_path
 
-from warmline.benchmarks.servers import COMMANDS, free_port, running, started
+from warmline.benchmarks.servers import COMMANDS, free_port, running
 
 pytestmark = pytest.mark.slow
 
@@ -28,15 +28,16 @@ def test_a_server_whose_plans_are_ignored_does_not_start(ignoring_plans):
     assert "self-test of the prompt failed" in line and "Drop --no-enable-prompt-token-ids" in line
 
 
-def test_a_server_whose_tier_gives_back_other_blocks_does_not_start(small_model, tmp_path):
+def test_a_server_whose_tier_gives_back_other_blocks_starts_without_it(small_model, tmp_path):
     garbling = "import ctypes\nctypes.memmove = lambda target, _, size: ctypes.memset(target, 0x42, size)\n"
     (tmp_path / "sitecustomize.py").write_text(garbling)
     *before, paths = on_gpu_path(NEWER)
     flags = "--kv-cache-memory-bytes 10000000 --max-model-len 2048 --kv-offloading-size 0.01 --data-dir"
     command = [*before, f"{paths}:{tmp_path}", *COMMANDS["warmline"], small_model, *flags.split(), tmp_path]
-    with pytest.raises(RuntimeError), started(command, tmp_path / "log"):
-        pass
-    assert "self-test of the tiers failed: with blocks from the ram tier" in (tmp_path / "log").read_text()
+    with running(command, tmp_path / "log") as url, httpx.Client(base_url=url) as client:
+        assert gauge(client, "warmline_ram_tier_tokens") == 0
+    said = "Serving without the tiers, since the self-test found that with blocks from the ram tier"
+    assert said in (tmp_path / "log").read_text()
 
 
 def test_without_the_self_test_it_serves_each_whole_history_plainly(ignoring_plans, tmp_path):
