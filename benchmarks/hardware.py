@@ -77,7 +77,13 @@ class Hardware:
     token_bytes: float = 128 << 10
     window_bytes: float = 0  # that a conversation holds in sliding-window layers
     state_bytes: float = 0  # that it holds in recurrent layers
+    state_groups: int = 0  # into which vLLM parts those, each with as many layers as attend
     kv_tokens: int = 430_000
+
+    def page(self, unit: int) -> int:
+        """The tokens in a block. Beside recurrent layers, it must have the bytes of one group's state."""
+        tokens = self.state_bytes / self.state_groups / self.token_bytes if self.state_groups else unit
+        return math.ceil(tokens / unit) * unit
 
     def load_s(self, tokens: int, from_disk: bool = False) -> float:
         """Between RAM and the cards, each of which has its own link, or from the disk to RAM."""
@@ -185,6 +191,7 @@ def _sizes(model: str, count: int) -> dict[str, Any]:
         "token_bytes": sum(_token_bytes(one, count) for one in full),
         "window_bytes": sum(_token_bytes(one, count) * one.sliding_window for one in sliding),
         "state_bytes": sum(state_bytes(one) for kind, one in layers if kind in _RECURRENT),
+        "state_groups": math.ceil(sum(kind in _RECURRENT for kind in kinds) / len(full)),
     }
 
 

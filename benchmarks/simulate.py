@@ -26,6 +26,7 @@ from warmline.scheduler.settings import Settings
 
 POLICIES = (
     "stock",
+    "fine_hits",
     "best_cap",
     "small_steps",
     "small_chunks",
@@ -177,16 +178,19 @@ def _baselines(traces: Sequence[Trace], stock: Setup, args: argparse.Namespace) 
     fitting = at_once * stock.kv_tokens / _working_set(traces, at_once)
     caps = sorted({min(max(round(fitting * share), 1), at_once) for share in _CAPS})
     blocks = {block for trace in traces for turn in trace for block in turn.hashes}
-    everything = BLOCK * len(blocks) + sum(turn.output + 2 * BLOCK for trace in traces for turn in trace)
+    spare = 2 * stock.hardware.page(BLOCK) * (1 + stock.hardware.state_groups)
+    everything = BLOCK * len(blocks) + sum(turn.output + spare for trace in traces for turn in trace)
+    tuned = replace(stock, fine_hits=True)
     setups = {
         "stock": [stock],
-        "best_cap": [replace(stock, cap=cap) for cap in caps],
-        "small_steps": [replace(stock, step_tokens=tokens) for tokens in _STEPS],
-        "small_chunks": [replace(stock, chunk=tokens) for tokens in _CHUNKS],
-        "longest_prefix": [replace(stock, policy="longest_prefix")],
-        "cache_aware": [replace(stock, policy="cache_aware", window=window) for window in _WINDOWS],
-        "warmline": [replace(stock, policy="warmline")],
-        "unlimited": [replace(stock, kv_tokens=max(everything, stock.kv_tokens))],
+        "fine_hits": [tuned] if stock.hardware.state_groups else [],
+        "best_cap": [replace(tuned, cap=cap) for cap in caps],
+        "small_steps": [replace(tuned, step_tokens=tokens) for tokens in _STEPS],
+        "small_chunks": [replace(tuned, chunk=tokens) for tokens in _CHUNKS],
+        "longest_prefix": [replace(tuned, policy="longest_prefix")],
+        "cache_aware": [replace(tuned, policy="cache_aware", window=window) for window in _WINDOWS],
+        "warmline": [replace(tuned, policy="warmline")],
+        "unlimited": [replace(tuned, kv_tokens=max(everything, stock.kv_tokens))],
     }
     runs = [(name, setup) for name in dict.fromkeys(args.policies or POLICIES) for setup in setups[name]]
     tiered = [
@@ -231,7 +235,8 @@ def _capacities(traffic: Traffic, stock: Setup, target_s: float, percentile: int
 def _in_parallel(
     work: Callable[[Sequence[Trace], Setup], Figures], traffic: Traffic, setups: list[Setup]
 ) -> list[Figures]:
-    largest = max(map(least_cache, traffic))
+    cost = setups[0].hardware
+    largest = max(map(least_cache, traffic)) + 4 * cost.state_groups * cost.page(BLOCK)
     if (smallest := min(setup.kv_tokens for setup in setups)) < largest:
         raise ValueError(
             f"a cache of {smallest:,} tokens can't hold the largest request, which needs {largest:,}"

@@ -13,6 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from warmline.benchmarks.tiers import Disk, Link, with_tiers
 from warmline.benchmarks.traces import Setup, Trace, TraceTurn
 from warmline.benchmarks.weightless import attention, make_request, make_scheduler, sampled
+from warmline.scheduler import versions
 from warmline.scheduler.adapter import WarmlineScheduler
 from warmline.scheduler.drafts import drafts_for
 from warmline.scheduler.hints import Hints
@@ -20,6 +21,7 @@ from warmline.scheduler.hints import Hints
 # That a drafted token is right, if those before it were. Seven drafts then make the 2.15 tokens a step that
 # drafts from a request's own text made on coding agents' replies.
 _ACCEPTED = 0.537
+_CUE = 5  # tokens that ask for the reply, at a prompt's end
 _POLL_S = 0.002  # for a step that only tends to the connector
 
 
@@ -73,20 +75,27 @@ class Simulation:
         kind: Any = SCHEDULERS[setup.policy]
         if setup.policy == "warmline":
             kind = partial(kind, settings=setup.settings, clock=lambda: self.now)
-        self._disk = Disk(setup.disk_tokens // setup.block, setup.hardware.load_s(setup.block, True), self)
+        hardware, is_ours = setup.hardware, setup.policy == "warmline"
+        page = self._page = max(hardware.page(setup.block), setup.block)
+        self._unit = setup.block if is_ours or setup.fine_hits else page
+        self._disk = Disk(setup.disk_tokens // page, hardware.load_s(page, True), self)
         if setup.cpu_tokens:
             disk = self._disk if setup.disk_tokens else None
-            kind = partial(
-                with_tiers, kind, setup.cpu_tokens // setup.block, setup.policy == "warmline", disk
-            )
+            kind = partial(with_tiers, kind, setup.cpu_tokens // page, is_ours, disk)
+        layers = [attention(page), *[versions.recurrent_layer(page)] * hardware.state_groups]
         options = {"max_num_seqs": setup.requests, "long_prefill_token_threshold": setup.chunk}
         self._scheduler = make_scheduler(
-            kind, [attention(setup.block)], setup.kv_tokens // setup.block, setup.step_tokens, **options
+            kind,
+            layers,
+            setup.kv_tokens // page,
+            setup.step_tokens,
+            self._unit * (self._unit < page),
+            **options,
         )
         self._draw = random.Random(0)
         if setup.window:
             self._scheduler.window = setup.window
-        self._link = Link(setup.hardware.load_s(setup.block))
+        self._link = Link(hardware.load_s(page))
         self._due: list[tuple[float, int, int, float]] = []  # when, trace, turn, and since when it has waited
         self._active: dict[str, tuple[int, int]] = {}
         self._unanswered: dict[str, float] = {}
@@ -112,7 +121,7 @@ class Simulation:
             "makespan_s": round(self.now, 1),
             "turns_an_hour": round(self._turns_an_hour or 0),
             "prefill_tokens": self._prefilled,
-            "loaded_tokens": self._link.loaded_blocks * self._setup.block,
+            "loaded_tokens": self._link.loaded_blocks * self._page,
             "ttft_p50_s": p50,
             "ttft_p99_s": p99,
             "ttft_max_s": worst,
@@ -139,7 +148,8 @@ class Simulation:
     def _send(self, number: int, index: int, since: float) -> None:
         turn, name = self._traces[number][index], f"{number}/{index}"
         hashes, hints = self._hashes(number, turn), self._hints(number, index)
-        request = make_request(name, turn.prompt, turn.output, hashes, self._setup.block, hints)
+        each = self._unit // self._setup.block
+        request = make_request(name, turn.prompt, turn.output, hashes[each - 1 :: each], self._unit, hints)
         request.calls = turn.calls
         self._active[name], self._unanswered[name] = (number, index), since
         self._scheduler.add_request(request)
@@ -160,6 +170,7 @@ class Simulation:
             history_tokens=0 if parent is None else trace[parent].prompt,
             rival=rival(index),
             supersedes="" if parent is None else rival(parent),
+            checkpoints=[trace[index].shared, trace[index].prompt - _CUE],
         )
 
     def _step(self) -> None:

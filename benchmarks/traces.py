@@ -68,7 +68,8 @@ class Setup:
     step_tokens: int = 8192
     chunk: int = 0  # the most tokens of one prefill in a step, if there is a limit
     requests: int = 256  # in a step
-    block: int = BLOCK
+    block: int = BLOCK  # tokens in a hash of the traces
+    fine_hits: bool = False  # within a hybrid model's blocks. Warmline always has them
     cpu_tokens: int = 0
     disk_tokens: int = 0
     speculates: bool = False

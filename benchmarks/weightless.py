@@ -53,13 +53,15 @@ def make_scheduler(
 ) -> Any:
     """`specs` are vLLM's, one for each group of layers. `options` are those of its `SchedulerConfig`.
 
-    `unit` is `--prefix-match-unit`.
+    `unit` is `--prefix-match-unit`, with the flag that keeps a state where prompts part.
     """
     config = copy.deepcopy(_config())
     block = versions.block_size(specs[0])
     # Set afterwards, because vLLM overrules some of these on a machine with no GPU.
     vars(config.cache_config).update(block_size=block, num_gpu_blocks=blocks + 1, mamba_cache_mode="align")
-    config.cache_config.prefix_match_unit = unit or None
+    vars(config.cache_config).update(
+        prefix_match_unit=unit or None, enable_mamba_shared_prefix_checkpoint=unit > 0
+    )
     vars(config.scheduler_config).update(
         {"max_num_batched_tokens": step_tokens, "max_num_scheduled_tokens": step_tokens, "max_num_seqs": 256}
         | {"async_scheduling": False, "enable_chunked_prefill": True}

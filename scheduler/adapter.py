@@ -96,8 +96,8 @@ class WarmlineScheduler(Scheduler):
         entry = QueueEntry(request, hints.tenant, request.num_tokens, priority, Lane.COLD, now)
         self._entries[request.request_id], self._hints[request.request_id] = entry, hints
         limit = request.num_tokens - 1 if hints.continues or hints.breakpoints else 0
-        self._states.add(request, hints)
-        cached = self._cache.prefix(request, limit, self._states.checkpoints(request))
+        entry.checkpoints = self._states.add(request, hints)
+        cached = self._cache.prefix(request, limit, entry.checkpoints)
         self.admission.arrive(entry, hints, cached, now)
         if marks := [(min(tokens, request.num_tokens - 1), ttl) for tokens, ttl in hints.breakpoints]:
             self._unmarked[request.request_id] = sorted(marks)
@@ -180,6 +180,7 @@ class WarmlineScheduler(Scheduler):
         if not (self.admission.leases or self.admission.kept or hints.may_return):
             return True
         blocks = self._cache.blocks_to_start(request, cached_tokens, cached) + reserved
+        blocks += self._states.blocks_ahead(request, cached_tokens)
         return self.admission.make_room(entry, hints, blocks, self._is_idle(), self._now)
 
     def _is_idle(self) -> bool:
@@ -256,22 +257,24 @@ class WarmlineScheduler(Scheduler):
         pending = self._unmarked.pop(request.request_id, [])
         while pending and pending[0][0] < computed:
             tokens, ttl = pending.pop(0)
-            if (prefix := self._with_keys(request, self._cache.prefix(request, tokens))).blocks:
+            if (prefix := self._cache.prefix(request, tokens)).blocks:
+                prefix = self._with_keys(request, prefix, prefix.tokens)
                 key = ((prefix.in_tier and prefix.in_tier.blocks) or prefix.blocks)[-1]
                 self.admission.mark(key, self._hints[request.request_id], prefix, ttl, self._clock())
         if pending:
             self._unmarked[request.request_id] = pending
 
-    def _with_keys(self, request: Any, prefix: CachedPrefix, checkpoints: Sequence[int] = ()) -> CachedPrefix:
-        if self._tier is None:
-            return prefix
-        return replace(prefix, in_tier=self._tier.prefix(request, prefix.tokens, checkpoints))
-
     def _own_prefix(self, request: Any) -> CachedPrefix:
-        checkpoints = self._states.checkpoints(request)
-        return self._with_keys(
-            request, self._cache.own_prefix(request, _computed(request), checkpoints), checkpoints
-        )
+        """The tier may have a state that the GPU has lost."""
+        computed, checkpoints = _computed(request), self._entries[request.request_id].checkpoints
+        prefix = self._cache.own_prefix(request, computed, checkpoints)
+        end = max([prefix.tokens, *(one for one in checkpoints if one <= computed)])
+        return self._with_keys(request, prefix, end, checkpoints)
+
+    def _with_keys(
+        self, request: Any, prefix: CachedPrefix, end: int, checkpoints: Sequence[int] = ()
+    ) -> CachedPrefix:
+        return replace(prefix, in_tier=self._tier.prefix(request, end, checkpoints)) if self._tier else prefix
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, *args: Any, **kwargs: Any) -> Any:
         """Our front end's signals arrive among the ids."""

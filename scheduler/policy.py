@@ -31,7 +31,7 @@ class TierPool(Pool, Protocol):
 
     block_tokens: float
 
-    def claim(self, request: Any, earlier: Sequence[bytes]) -> CachedPrefix: ...
+    def claim(self, entry: QueueEntry, earlier: Sequence[bytes]) -> CachedPrefix: ...
 
     def blocks_to_start(self, request: Any) -> int: ...
 
@@ -102,7 +102,7 @@ class Policy:
         """Gives a request its room in the tier, until it ends."""
         if self._tier and not self.kept.get(entry):
             earlier = self.kept.get(hints.continues)
-            claim = self._tier.claim(entry.request, earlier.blocks if earlier else ())
+            claim = self._tier.claim(entry, earlier.blocks if earlier else ())
             self.kept.grant(entry, _of(Lease(entry.tenant, [], LeasePriority.CLAIMED, math.inf), claim))
             self.kept.release(hints.continues)
             self.kept.reclaim(0, LeasePriority.DUE, now)

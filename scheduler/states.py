@@ -62,10 +62,10 @@ class States:
     def __bool__(self) -> bool:
         return bool(self._stops)
 
-    def add(self, request: Any, hints: Hints) -> None:
-        """The self-test has its stops on any model, so that a cold run is cut as a warm one is."""
+    def add(self, request: Any, hints: Hints) -> list[int]:
+        """Returns its checkpoints. The self-test has them on any model, to cut a cold run like a warm one."""
         if hints.leaves_no_cache or not (self._cache.has_states or (hints.is_probe and hints.checkpoints)):
-            return
+            return []
         checkpoints = {self.floor(request, tokens) for tokens in hints.checkpoints}
         shared = self.floor(request, self._seen.add(request.block_hashes) * self._pool.hash_block_size)
         is_next_turn = hints.continues and shared + _NEAR >= hints.history_tokens
@@ -74,7 +74,8 @@ class States:
         ends = checkpoints | {self.floor(request, tokens) for tokens, _ in hints.breakpoints}
         if self._needs_whole_blocks:
             ends |= {end - end % self._block for end in ends}
-        self._stops[request.request_id] = _Stops(hints, sorted(ends), sorted(checkpoints - {0}))
+        stops = self._stops[request.request_id] = _Stops(hints, sorted(ends), sorted(checkpoints - {0}))
+        return stops.checkpoints
 
     def remove(self, request: Any) -> None:
         if self._stops.pop(request.request_id, None):
@@ -93,9 +94,12 @@ class States:
                 tokens = start - start % self.unit
         return int(tokens)
 
-    def checkpoints(self, request: Any) -> list[int]:
-        stops = self._stops.get(request.request_id)
-        return stops.checkpoints if stops else []
+    def blocks_ahead(self, request: Any, cached: int) -> int:
+        """For the recurrent states that it is yet to leave, which vLLM doesn't reckon with."""
+        if not (stops := self._stops.get(request.request_id)):
+            return 0
+        states = sum(tokens > cached for tokens in stops.checkpoints) + stops.hints.may_return
+        return states * len(self._recurrent)
 
     def chunk(self, request: Any, start: int, tokens: int) -> int:
         """Of the `tokens` that a step could compute from `start`, those up to the next stop."""

@@ -17,6 +17,7 @@ from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import LeasePriority, Leases
 from warmline.scheduler.prefix import CachedPrefix, interleaved, joined
 from warmline.scheduler.ram import RamPolicy
+from warmline.scheduler.waiting import QueueEntry
 
 _GROUP_BYTES = 4  # a key is a block's hash, and then the number of its group of layers
 _GPU_SHARE = 0.8  # of its blocks that hold what RAM lacks. The others are being loaded or saved
@@ -118,13 +119,13 @@ class Tier:
             for end in (*(one for one in checkpoints if one < tokens), tokens)
         )
 
-    def claim(self, request: Any, earlier: Sequence[bytes]) -> CachedPrefix:
-        """The keys of a whole prompt, and of the states among the `earlier` ones of its conversation."""
-        keys = self._history(request, request.num_tokens)
-        if self._others and earlier:
-            own = set(keys)
-            keys += [key for key in earlier if key not in own]
-        return CachedPrefix(request.num_tokens, keys, () if self._others else None)
+    def claim(self, entry: QueueEntry, earlier: Sequence[bytes]) -> CachedPrefix:
+        """The keys of a whole prompt and of the states that it will leave, with the turn's before it."""
+        keys = self._history(entry.request, entry.tokens)
+        if not self._others:
+            return CachedPrefix(entry.tokens, keys)
+        states = (key for end in entry.checkpoints for key in self._state(entry.request, end))
+        return CachedPrefix(entry.tokens, [*dict.fromkeys([*keys, *states, *earlier])], ())
 
     def _history(self, request: Any, tokens: int) -> list[bytes]:
         return interleaved([self._keys(request, end, tokens) for end in self._full])

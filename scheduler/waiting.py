@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import count
@@ -33,6 +33,7 @@ class QueueEntry:
     fair_start: float | None = None  # its place in the fair order; kept if it is put back
     is_short: bool = False  # it has little to prefill, so it may pass a request that is held
     pace_s: float = 0  # of its conversation's recent pauses
+    checkpoints: Sequence[int] = ()  # tokens at which it keeps a sliding window or a recurrent state
 
 
 class WaitingQueue:

@@ -108,7 +108,10 @@ class Checks:
 
     def _reasoning(self) -> tuple[Verdict, str]:
         if (tags := self.profile.think_tags) is None:
-            return "no", "the renderer knows of none"
+            return (
+                "no",
+                "it is left to vLLM's parser" if self.profile.wraps_answers else "the renderer knows of none",
+            )
         render, (ask, reply, result) = Prober(self.renderer, self.stops), _history(True)[:3]
         text = render(ask, reply, result, tools=TOOLS, enable_thinking=True, thinking=True)
         if reply.reasoning in text:

@@ -10,7 +10,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from warmline.server.backends.profile import ModelProfile, profile_of
+from warmline.server.backends.profile import THOUGHTFUL, ModelProfile, profile_of, written_answer
 from warmline.server.engine.renderers import VllmRenderer
 from warmline.server.masking.derivation import SAMPLE, TOOLS
 from warmline.server.rendering.probe import Prober
@@ -32,6 +32,8 @@ def choose_parsers(args: Namespace, renderer: VllmRenderer) -> ModelProfile:
     if not is_given and profile.think_tags and (profile.traits.thinks or (form and form.channels)):
         likely = [*(form.parsers if form else ()), "qwen3", "deepseek_r1"]
         args.reasoning_parser = _reasoning_parser(likely, profile, tokenizer)
+    elif not is_given and profile.wraps_answers:
+        args.reasoning_parser = _unwrapping_parser(renderer)
     return profile
 
 
@@ -70,5 +72,16 @@ def _reasoning_parser(likely: Iterable[str], profile: ModelProfile, tokenizer: A
         with suppress(Exception):  # a parser refuses a tokenizer that lacks its tags
             parser = ReasoningParserManager.get_reasoning_parser(name)(tokenizer)
             if parser.reasoning_end_str == profile.think_tags[1]:
+                return str(name)
+    return ""
+
+
+def _unwrapping_parser(renderer: VllmRenderer) -> str:
+    """The first that reads back a thought and an answer which the renderer wrote."""
+    text, request = written_answer(Prober(renderer, renderer.stops)), ChatCompletionRequest(messages=[])
+    for name in ReasoningParserManager.list_registered():
+        with suppress(Exception):  # most refuse this tokenizer
+            parser = ReasoningParserManager.get_reasoning_parser(name)(renderer.inner.tokenizer)
+            if parser.extract_reasoning(text, request) == (THOUGHTFUL.reasoning, THOUGHTFUL.text):
                 return str(name)
     return ""

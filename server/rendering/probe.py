@@ -42,8 +42,8 @@ _CARRIED = {
     "text beside calls": (_FIRST, replace(_CALL, parts=(_MARK,)), _RESULT),
     "results": (_FIRST, _CALL, replace(_RESULT, parts=(_MARK,))),
 }
-_THINKING_ON: Json = {"enable_thinking": True, "thinking": True}
-_THINKING_OFF: Json = dict.fromkeys(_THINKING_ON, False)
+THINKING_ON: Json = {"enable_thinking": True, "thinking": True}
+_THINKING_OFF: Json = dict.fromkeys(THINKING_ON, False)
 # For templates that never write a thought themselves, and only tell the model to.
 _TOLD_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -136,19 +136,18 @@ def probe(template: Renderer, stops: Collection[int] = ()) -> Traits:
         render(_FIRST, _ANSWER, add_generation_prompt=False).partition("PROBEANSWER")[2],
     )
 
-    keeps = "PROBETHOUGHT" in render(*_THOUGHT, _ANSWER, _SECOND, tools=_TOOLS, **_THINKING_ON)
-    drops = not keeps and "PROBETHOUGHT" in render(*_THOUGHT, tools=_TOOLS, **_THINKING_ON)
+    keeps = "PROBETHOUGHT" in render(*_THOUGHT, _ANSWER, _SECOND, tools=_TOOLS, **THINKING_ON)
+    drops = not keeps and "PROBETHOUGHT" in render(*_THOUGHT, tools=_TOOLS, **THINKING_ON)
     switches = (
         {word: value}
         for word in sorted(template.words)
-        if drops and re.search("think|reason", word) and word not in _THINKING_ON
+        if drops and re.search("think|reason", word) and word not in THINKING_ON
         for value in (True, False)
-        if "PROBETHOUGHT"
-        in render(*_THOUGHT, _ANSWER, _SECOND, tools=_TOOLS, **_THINKING_ON, **{word: value})
+        if "PROBETHOUGHT" in render(*_THOUGHT, _ANSWER, _SECOND, tools=_TOOLS, **THINKING_ON, **{word: value})
     )
     switch: Json = next(switches, {})
     bare = _FIRST, _CALL, _RESULT, _ANSWER, _SECOND
-    ways: list[Json] = [{}, _THINKING_ON, _THINKING_OFF, *({"reasoning_effort": one} for one in EFFORTS)]
+    ways: list[Json] = [{}, THINKING_ON, _THINKING_OFF, *({"reasoning_effort": one} for one in EFFORTS)]
     cues = {render(_FIRST, **options) for options in ways}
     developer = render(replace(_SYSTEM, role="developer"), _FIRST)
     return Traits(
@@ -193,11 +192,11 @@ def _keeps_later_system(render: Prober) -> bool:
 
 
 def _think_tags(render: Prober) -> tuple[str, str] | None:
-    before, found, after = render(*_THOUGHT, tools=_TOOLS, **_THINKING_ON).partition("PROBETHOUGHT")
+    before, found, after = render(*_THOUGHT, tools=_TOOLS, **THINKING_ON).partition("PROBETHOUGHT")
     start = re.search(rf"(?:{_TAG})[^<\[]*\Z", before.partition("PROBEFIRST")[2])
     if found and start and (end := re.match(rf"\s*({_TAG})", after)):
         return start[0].strip(), end[1]
-    texts = render.renderer.source + render(_FIRST, **_THINKING_ON) + render(_FIRST, **_THINKING_OFF)
+    texts = render.renderer.source + render(_FIRST, **THINKING_ON) + render(_FIRST, **_THINKING_OFF)
     return next((tags for tags in _TOLD_TAGS if tags[1] in texts), None)
 
 

@@ -76,7 +76,7 @@ def test_every_field_of_its_requests_has_been_decided():
 
 def test_the_renderers_that_are_written_in_python_conform():
     """They change from release to release, as a model's own template does not."""
-    chosen = "deepseek-v4 or deepseek-v3.2 or tekken or gpt-oss"
+    chosen = "deepseek-v4 or deepseek-v3.2 or tekken or gpt-oss or test_newer"
     command = [*on_gpu_path(NEWER), sys.executable, "-m", "pytest", "-q", "tests/families", "-k", chosen]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode in (0, 5), done.stdout[-5000:]  # 5 if the templates are not at hand

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 PATH = " ".join(f"folder {number}" for number in range(30))  # so that a reply has hundreds of tokens
 TOOLS = [{"name": "read", "parameters": closed(path={"enum": [PATH]}) | {"required": ["path"]}}]
-LOOK = {"name": "look", "parameters": closed(), "strict": True}
+SKIM = {"name": "skim", "parameters": closed(), "strict": True}
 FLOODS = count()
 
 
@@ -32,7 +32,7 @@ def calling(client, *args, **more):
 def flood(client):
     """Of turns that end in a call, since no others outrank such a turn's lease."""
     for _ in range(POOL * BLOCK // 5000):
-        assert send(client, "chat", calling(client, " word" * 5000, [LOOK], system=f"{next(FLOODS)}")).calls
+        assert send(client, "chat", calling(client, " word" * 5000, [SKIM], system=f"{next(FLOODS)}")).calls
 
 
 def distance_from_cold(client, tokens):
