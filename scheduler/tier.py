@@ -40,7 +40,9 @@ class Tier:
         chunks_a_token = sum(1 / group.tokens_per_chunk for group in self._full.values() or groups)
         self.block_tokens = 1 / chunks_a_token  # a token takes room in each group
         self.ram_tokens = int(ram.cache_capacity / chunks_a_token)
-        self.size = int(ram.cache_capacity + _GPU_SHARE * len(manager.block_pool.blocks) * bool(self._full))
+        # With states, one lost block costs a whole history, so we don't count on the GPU for the only copy.
+        rooms = ram.cache_capacity, _GPU_SHARE * len(manager.block_pool.blocks)
+        self.size = int(max(rooms) if self._others else sum(rooms))
         self._block: int = max(group.tokens_per_chunk for group in groups)
         self._loads_parts: bool = offloading.config.supports_partial_tail
         self.needs_whole_blocks = not (self._loads_parts and versions.LOADS_ANY_STATE)
