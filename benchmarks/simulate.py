@@ -150,8 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--max-wait",
         type=seconds,
-        default=Settings.max_wait_s,
-        help="Warmline's longest wait, in seconds (120)",
+        help="Warmline's longest wait, in seconds (120 to 300, by the model's speed)",
     )
     add("--policies", nargs="+", choices=POLICIES, help="(all)")
     add("--half", choices=["even", "odd"], help="use every other trace, counting from 0")

@@ -225,6 +225,7 @@ class WarmlineScheduler(Scheduler):
             self._pacing.took(load, seconds, model_runner_output.sampled_token_ids)
             if load.prefilled >= _TIMED_PREFILL:
                 self.admission.returns.prefilled(load.prefilled, seconds, load.position)
+                self.admission.paced(self._pacing.times.token_s)
         self._last_output = now
         news: dict[str, dict[str, Any]] = {
             name: {LOADED: tokens} for name, tokens in self._loaded.items() if self._hints[name].lease

@@ -16,7 +16,7 @@ class Pacing:
     def __init__(self, scheduler: Any, fixed_chunk: int | None) -> None:
         self._scheduler, self._fixed = scheduler, fixed_chunk
         self._limit = scheduler.scheduler_config.long_prefill_token_threshold  # the operator's, or 0
-        self._times, self._drafts = StepTimes(), DraftBudget()
+        self.times, self._drafts = StepTimes(), DraftBudget()
         self._unsplit: dict[str, int] = {}  # by request, the tokens of an image that must fit in one step
         self._context = 0  # tokens of the running requests, as this step begins
         config = scheduler.vllm_config.speculative_config
@@ -40,7 +40,7 @@ class Pacing:
         places = [request.num_computed_tokens for request in own._inflight_prefills]
         position = sum(places) / len(places) if places else self._context / max(len(own.running), 1)
         share = (_STRETCH_WHEN_FULL if is_full else _STRETCH) / max(len(places), 1)
-        chunk = self._fixed or self._times.chunk(self._context, position, share)
+        chunk = self._fixed or self.times.chunk(self._context, position, share)
         chunk = min(chunk, self._limit or chunk, own.max_num_scheduled_tokens // 2)
         # With less, vLLM would split an image that must stay whole, or never advance.
         least = max([1 + own.num_spec_tokens, versions.chunk_alignment(own), *self._unsplit.values()])
@@ -63,7 +63,7 @@ class Pacing:
         return StepLoad(decoded, prefilled, self._context, position)
 
     def took(self, load: StepLoad, seconds: float, sampled: list[list[int]]) -> None:
-        self._times.add(load, seconds)
+        self.times.add(load, seconds)
         if self._scheduler.num_spec_tokens and load.decoded and not load.prefilled:
             self._drafts.stepped(sum(map(len, sampled)))
 
@@ -71,4 +71,4 @@ class Pacing:
         request = self._scheduler.requests.get(name)
         if request is None or request.is_finished():
             return draft
-        return draft[: self._drafts.length(name, request.output_token_ids, draft, self._times.token_share)]
+        return draft[: self._drafts.length(name, request.output_token_ids, draft, self.times.token_share)]

@@ -23,6 +23,8 @@ _WARM_SHARE = 0.75  # of the turn before, still cached. With less, half-evicted 
 _RESUME_S = 10.0
 _SAVING_S = 10.0  # the longest that a copy to RAM may keep blocks
 _SHORT = 256  # tokens to prefill
+# A slower model has longer queues. If most requests in one are overdue, they evict each other in turn.
+_WAIT_TOKENS, _WAIT_S = 4_000_000, (120.0, 300.0)
 _FULL_S = 30.0  # for which the pool counts as full, after a request has waited for room
 
 
@@ -56,7 +58,7 @@ class Policy:
         self.levels = [self.leases, self.kept] if tier else [self.leases]
         self._size = (tier or pool).size
         self._tokens = int(self._size * (tier.block_tokens if tier else block_tokens))
-        self.queue = WaitingQueue(settings.max_wait_s)
+        self.queue = WaitingQueue(_WAIT_S[0] if settings.max_wait_s is None else settings.max_wait_s)
         self.returns = ReturnEstimator(TURN_SECONDS)
         self._admitted = self._overdue = 0
         self._waited, self._refused_at = 0.0, -math.inf
@@ -65,6 +67,11 @@ class Policy:
     def has_begun(self) -> bool:
         """Whether a client's request has run. The self-test's steps are slow, and say nothing of speed."""
         return self._admitted > 0
+
+    def paced(self, token_s: float) -> None:
+        """Sets the longest wait by the time that a token takes to prefill, unless the operator has set it."""
+        if self._settings.max_wait_s is None:
+            self.queue.max_wait_s = min(max(_WAIT_TOKENS * token_s, _WAIT_S[0]), _WAIT_S[1])
 
     def arrive(self, entry: QueueEntry, hints: Hints, cached: CachedPrefix, now: float) -> None:
         """Sets the entry's lane. The caller adds it to the queue."""

@@ -17,7 +17,7 @@ _COPIED_TO_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 class Settings:
     """The scheduler's settings, which reach the engine's process in its environment."""
 
-    max_wait_s: float = 120
+    max_wait_s: float | None = None  # else it follows the model's speed
     breakpoint_share: float = 0.5  # of the pool, split among the tenants that have breakpoints
     headroom: float = 0.01  # of the pool: what a cold request must leave for the warm ones to grow into
     prefill_chunk: int | None = None  # tokens of a prefill in a step beside warm turns; else by their time

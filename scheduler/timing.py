@@ -74,6 +74,11 @@ class StepTimes:
         return max(int(share * decode_s / token_s), _LEAST_CHUNK) if decode_s and token_s else _FIRST_CHUNK
 
     @property
+    def token_s(self) -> float:
+        """To prefill a token at a prompt's beginning. 0 until it is known."""
+        return self._prefill.at(0)
+
+    @property
     def token_share(self) -> float:
         """What one more token adds to a decoding step, as a share of that step. 0 until it is known."""
         steps = self._by_tokens

@@ -40,7 +40,7 @@ class WaitingQueue:
     """The requests that wait for admission, in our order."""
 
     def __init__(self, max_wait_s: float) -> None:
-        self._max_wait = max_wait_s
+        self.max_wait_s = max_wait_s
         self._waiting: dict[QueueEntry, int] = {}  # the number of its live items in the heaps
         self._by_order: list[tuple[int, Lane, float, int, QueueEntry]] = []
         self._by_age: list[tuple[float, int, QueueEntry]] = []
@@ -95,7 +95,7 @@ class WaitingQueue:
         self._round = max(self._round, entry.fair_start or 0)
 
     def is_overdue(self, entry: QueueEntry, now: float) -> bool:
-        return now - entry.arrived >= self._max_wait
+        return now - entry.arrived >= self.max_wait_s
 
     def first(self, now: float, short_first: bool = False) -> QueueEntry:
         """With `short_first`, a short prompt passes the cold requests of its priority."""
@@ -111,7 +111,7 @@ class WaitingQueue:
         first = self.first(now) if self.lanes[Lane.WARM] > 1 else None
         if not first or first.lane != Lane.WARM or first.tokens <= room:
             return None
-        if now - first.arrived >= min(_PASSED_S, self._max_wait):
+        if now - first.arrived >= min(_PASSED_S, self.max_wait_s):
             return None
         fitting = (
             one

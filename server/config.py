@@ -158,7 +158,7 @@ class PlannerSettings(Section):
 class SchedulerSettings(Section):
     """The table `[scheduler]`."""
 
-    max_wait_s: float = Field(default=120, ge=0)
+    max_wait_s: float | None = Field(default=None, ge=0)
     breakpoint_share: float = Field(default=0.5, ge=0, le=1)
     prefill_chunk: int | None = Field(default=None, gt=0)
 

@@ -285,3 +285,14 @@ def test_the_measurings_requests_wear_no_clients_blocks_out_of_the_cache(is_asyn
             rig.serve(f"case {number}", 20 * BLOCK, leaves_no_cache=leaves_no_cache)
         cached.append(rig.serve("chat", 20 * BLOCK + 1))
     assert cached == [20 * BLOCK, 0]
+
+
+@pytest.mark.parametrize(
+    ("token_s", "asked", "wait_s"), [(2e-5, None, 120), (5e-5, None, 200), (1e-3, None, 300), (1e-3, 7, 7)]
+)
+def test_the_longest_wait_follows_the_models_speed_unless_it_is_set(token_s, asked, wait_s):
+    rig = Rig(settings={"max_wait_s": asked})
+    rig.add("long", 600)
+    for _ in range(4):
+        rig.step(0, took=lambda tokens: token_s * tokens)
+    assert rig.scheduler.admission.queue.max_wait_s == pytest.approx(wait_s)
