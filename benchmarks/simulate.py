@@ -176,6 +176,7 @@ def _baselines(traces: Sequence[Trace], stock: Setup, args: argparse.Namespace) 
     at_once = min(stock.conversations, len(traces))
     fitting = at_once * stock.kv_tokens / _working_set(traces, at_once)
     caps = sorted({min(max(round(fitting * share), 1), at_once) for share in _CAPS})
+    larger = max((args.cpu_tokens or 0) / stock.kv_tokens, 1)  # so a tier holds so many times as many
     blocks = {block for trace in traces for turn in trace for block in turn.hashes}
     spare = 2 * stock.hardware.page(BLOCK) * (1 + stock.hardware.state_groups)
     everything = BLOCK * len(blocks) + sum(turn.output + spare for trace in traces for turn in trace)
@@ -193,9 +194,10 @@ def _baselines(traces: Sequence[Trace], stock: Setup, args: argparse.Namespace) 
     }
     runs = [(name, setup) for name in dict.fromkeys(args.policies or POLICIES) for setup in setups[name]]
     tiered = [
-        (f"{name}+cpu", replace(setup, cpu_tokens=args.cpu_tokens, disk_tokens=args.disk_tokens))
+        (f"{name}+cpu", replace(setup, cpu_tokens=args.cpu_tokens, disk_tokens=args.disk_tokens, cap=cap))
         for name, setup in runs
         if name != "unlimited"
+        for cap in [setup.cap and min(round(setup.cap * larger), at_once)]
     ]
     last = tiered if args.cpu_tokens else runs
     drafting = [
