@@ -20,8 +20,8 @@ TENANT = "self-test"  # no key's hash has this form
 _PROSE = "Seven quick agents read twelve long files, and each of them wrote one short answer."
 _BLOCKS = 3  # of a prompt that must hit: its last block is computed again, and a drafter drops one more
 _BEFORE, _REPLY = 6, 14  # tokens: the reply begins so many before a place where its state is kept
-# In a log-probability: between runs that are cut alike, and between runs whose kernels differ.
-_SAME, _SIMILAR = 0.05, 0.5
+# In a log-probability: after a copy, between runs that are cut alike, and between runs whose kernels differ.
+_EXACT, _SAME, _SIMILAR = 0.001, 0.05, 0.5
 _TRIES = 3  # each with another prompt, since rounding can tip a choice of experts
 
 logger = logging.getLogger("vllm.warmline")
@@ -93,8 +93,9 @@ class WarmRuns:
         return True
 
     async def _tiers(self, prompt: list[int]) -> bool:
-        await self._run(talk := self._new(), prompt)
+        cold = await self._run(talk := self._new(), prompt)
         warm, loaded = await self._run(talk, prompt), []
+        exact = _EXACT + 4 * _distance(cold.odds, warm.odds)
         for at, tier in enumerate(warm.proxy.report["tiers"]):
             while (await self._report())["copying"]:
                 await asyncio.sleep(0.01)
@@ -104,7 +105,7 @@ class WarmRuns:
             if again.proxy.loaded[at]:
                 is_cut_alike = again.proxy.usage.cached == warm.proxy.usage.cached
                 _compare(
-                    warm, again, _SAME if is_cut_alike else _SIMILAR, f"with blocks from the {tier} tier"
+                    warm, again, exact if is_cut_alike else _SIMILAR, f"with blocks from the {tier} tier"
                 )
             else:
                 logger.warning("The self-test's prompt did not come back from the %s tier", tier)

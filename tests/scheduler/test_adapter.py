@@ -291,8 +291,8 @@ def test_the_measurings_requests_wear_no_clients_blocks_out_of_the_cache(is_asyn
     ("token_s", "asked", "wait_s"), [(2e-5, None, 120), (5e-5, None, 200), (1e-3, None, 300), (1e-3, 7, 7)]
 )
 def test_the_longest_wait_follows_the_models_speed_unless_it_is_set(token_s, asked, wait_s):
-    rig = Rig(settings={"max_wait_s": asked})
-    rig.add("long", 600)
+    rig = Rig(step_tokens=200, settings={"max_wait_s": asked})
+    rig.add("long", 900)
     for _ in range(4):
-        rig.step(0, took=lambda tokens: token_s * tokens)
+        rig.step(0, took=lambda tokens: token_s * (tokens - 1))  # a step has one anyway
     assert rig.scheduler.admission.queue.max_wait_s == pytest.approx(wait_s)

@@ -1,42 +1,10 @@
 """Images in planned prompts, on a model that really sees."""
 
 import pytest
-from support.grammars import closed
-from support.http import body, kept, send
+from support.http import kept, send
 from support.pictures import part, picture, words
 
 pytestmark = pytest.mark.slow
-
-TOOLS = [{"name": name, "parameters": closed()} for name in ("look", "click")]
-OFF = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-def looked(protocol, number, url):
-    """A call, and a result with an image."""
-    name, content = f"c{number}", [words("Screen:" + " word" * 300, protocol), part(url, protocol)]
-    if protocol == "messages":
-        call, result = (
-            {"type": "tool_use", "id": name, "name": "look", "input": {}},
-            {"type": "tool_result", "tool_use_id": name, "content": content},
-        )
-        return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
-    if protocol == "responses":
-        call = {"type": "function_call", "call_id": name, "name": "look", "arguments": "{}"}
-        return [call, {"type": "function_call_output", "call_id": name, "output": content}]
-    call = {"id": name, "type": "function", "function": {"name": "look", "arguments": "{}"}}
-    return [
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": name, "content": content},
-    ]
-
-
-def request(protocol, task, urls, minute=0, **more):
-    history = [{"role": "user", "content": [words(task, protocol), part(picture("white"), protocol)]}]
-    history += [one for number, url in enumerate(urls) for one in looked(protocol, number, url)]
-    made = body(protocol, "", TOOLS, system=f"It is 10:0{minute}.", tokens=1, **OFF | more)
-    if protocol == "chat":
-        return made | {"messages": [made["messages"][0], *history]}
-    return made | {"input" if protocol == "responses" else "messages": history}
 
 
 class TestSeeing:

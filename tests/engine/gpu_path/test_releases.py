@@ -32,6 +32,7 @@ def test_a_server_whose_tier_gives_back_other_blocks_starts_without_it(small_mod
     garbling = "import ctypes\nctypes.memmove = lambda target, _, size: ctypes.memset(target, 0x42, size)\n"
     (tmp_path / "sitecustomize.py").write_text(garbling)
     *before, paths = on_gpu_path(NEWER)
+    before.append("VLLM_LOGGING_LEVEL=INFO")
     flags = "--kv-cache-memory-bytes 10000000 --max-model-len 2048 --kv-offloading-size 0.01 --data-dir"
     command = [*before, f"{paths}:{tmp_path}", *COMMANDS["warmline"], small_model, *flags.split(), tmp_path]
     with running(command, tmp_path / "log") as url, httpx.Client(base_url=url) as client:
