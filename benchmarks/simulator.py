@@ -158,15 +158,18 @@ class Simulation:
         """What the front end would send. None of it looks ahead."""
         trace = self._traces[number]
 
+        def lease(turn: int) -> str:
+            return f"turn {number}/{turn}"  # not its request's id, which names a lease too
+
         def rival(turn: int) -> str:
-            return f"{number}/{turn - 1}" if turn and trace[turn].parent != turn - 1 else ""
+            return lease(turn - 1) if turn and trace[turn].parent != turn - 1 else ""
 
         parent = trace[index].parent
         return Hints(
             conversation=str(number),
-            lease=f"{number}/{index}",
+            lease=lease(index),
             may_return=True,
-            continues="" if parent is None else f"{number}/{parent}",
+            continues="" if parent is None else lease(parent),
             history_tokens=0 if parent is None else trace[parent].prompt,
             rival=rival(index),
             supersedes="" if parent is None else rival(parent),

@@ -78,6 +78,7 @@ def test_the_simulator_prefills_and_loads_what_the_live_engine_does(
         "--kv-offloading-size",
         str(ram_gib),
         "--prefix=exact",
+        "--dtype=float32",  # so that the tier holds as many tokens on any CPU
         "--max-num-batched-tokens=8192",
     ]
     with start(random_model, *flags, under=["env", f"PYTHONPATH={tmp_path}"]) as client:

@@ -68,6 +68,8 @@ def family(request, load, tmp_path_factory):
     settings = "".join(f"{{%- set {key} = {json.dumps(text)} -%}}" for key, text in tags.items())
     tokenizer.chat_template = settings + (TEMPLATES / "tagged.jinja").read_text()
     save_tiny_model(folder, tokenizer)
+    for file in folder.glob("tokenizer*.json") if name == "hy_v4" else ():  # its vocabulary has no bare tags
+        file.write_text(re.sub(r'"(</?(?:think|tool_call))>"', r'"\1_unused>"', file.read_text()))
     if name in ("qwen4", "kimi_k3"):  # their checkpoints bring code that makes a chat's tokens
         (folder / "native.py").write_text(NATIVE)
         config = json.loads((folder / "tokenizer_config.json").read_text())
