@@ -79,6 +79,7 @@ def test_a_link_is_fetched_once_and_a_failure_is_named(client):
 
 def test_the_state_before_floating_text_is_kept(client):
     """It is long, so that the end of the prompt is blocks away."""
+    forget_all(client)  # a chat's first turn has no lease, and their prompts would be prefilled in between
     for word in ("old", "new"):
         system = f"Be brief.\n<notes>\n{f'{word} ' * 3 * BLOCK}\n</notes>"
         made = body("chat", "Float" + " word" * 1500, system=system, tokens=1, **OFF)
