@@ -101,3 +101,28 @@ def test_a_failed_self_test_turns_off_one_cause_after_another_and_then_gives_up(
     assert order == [Suspect.SPECULATION, Suspect.FINE_HITS] and suspect_of("mask", args) is None
     assert suspect_of("tiers", args) == Suspect.TIERS
     assert suspect_of("tiers", Namespace(**vars(args) | {"nnodes": 2})) is None
+
+
+def test_the_weights_of_a_folder_are_counted_whatever_notes_their_files_carry(config, tmp_path, monkeypatch):
+    import torch
+    from safetensors.torch import save_file
+
+    from warmline.server.engine import hybrid
+
+    save_file({"w": torch.zeros(250)}, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    card = SimpleNamespace(is_cuda_alike=lambda: True, get_device_total_memory=lambda: H100)
+    monkeypatch.setattr(hybrid, "current_platform", card)
+    model = SimpleNamespace(is_hybrid=True, hf_text_config=config, model=str(tmp_path), revision=None)
+    assert hybrid.room_on_gpu(Namespace(**FLAGS), model) == fitted(config, H100, 1000)[1]
+
+
+def test_the_caches_size_is_vllms_own_figure(config, monkeypatch):
+    from warmline.server.engine import plugin
+
+    monkeypatch.setattr(plugin, "read_gauges", lambda _: {"ram_tier_tokens": 500, "disk_tier_tokens": 0})
+    cache = SimpleNamespace(kv_cache_size_tokens=9000, num_gpu_blocks=40, block_size=512)
+    model = SimpleNamespace(is_hybrid=True, hf_text_config=config, max_model_len=8192)
+    limits = plugin._limits(
+        SimpleNamespace(cache_config=cache, model_config=model), Namespace(warmline_gauges=None)
+    )
+    assert (limits.cache, limits.has_states) == (9500, True)

@@ -63,8 +63,9 @@ def room_on_gpu(args: Namespace, model: Any) -> Room | None:
     """`model` is vLLM's `ModelConfig`."""
     if not (model.is_hybrid and current_platform.is_cuda_alike()):
         return None
-    tensors = get_safetensors_params_metadata(model.model, revision=model.revision).values()
-    weights = sum(end - start for start, end in (one["data_offsets"] for one in tensors))
+    headers = get_safetensors_params_metadata(model.model, revision=model.revision)
+    spans = (one["data_offsets"] for name, one in headers.items() if name != "__metadata__")
+    weights = sum(end - start for start, end in spans)
     room = Room.of(args, model.hf_text_config, current_platform.get_device_total_memory(), weights)
     return room if weights else Room(0, 0)
 
