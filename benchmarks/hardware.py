@@ -82,8 +82,8 @@ class Hardware:
 
     def page(self, unit: int) -> int:
         """The tokens in a block. Beside recurrent layers, it must have the bytes of one group's state."""
-        tokens = self.state_bytes / self.state_groups / self.token_bytes if self.state_groups else unit
-        return math.ceil(tokens / unit) * unit
+        tokens = self.state_bytes / self.state_groups / self.token_bytes if self.state_groups else 0
+        return max(math.ceil(tokens / unit), 1) * unit
 
     def load_s(self, tokens: int, from_disk: bool = False) -> float:
         """Between RAM and the cards, each of which has its own link, or from the disk to RAM."""

@@ -76,7 +76,7 @@ class Simulation:
         if setup.policy == "warmline":
             kind = partial(kind, settings=setup.settings, clock=lambda: self.now)
         hardware, is_ours = setup.hardware, setup.policy == "warmline"
-        page = self._page = max(hardware.page(setup.block), setup.block)
+        page = self._page = hardware.page(setup.block)
         self._unit = setup.block if is_ours or setup.fine_hits else page
         self._disk = Disk(setup.disk_tokens // page, hardware.load_s(page, True), self)
         if setup.cpu_tokens:

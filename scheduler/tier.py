@@ -34,9 +34,9 @@ class Tier:
         self._groups = {group.group_idx.to_bytes(_GROUP_BYTES): group for group in groups}
         # Other layers free their blocks as a request goes on, so those can't be copied again.
         self._full = {
-            end: one for end, one in self._groups.items() if one.sliding_window_size_in_chunks is None
+            suffix: one for suffix, one in self._groups.items() if one.sliding_window_size_in_chunks is None
         }
-        self._others = {end: one for end, one in self._groups.items() if end not in self._full}
+        self._others = {suffix: one for suffix, one in self._groups.items() if suffix not in self._full}
         chunks_a_token = sum(1 / group.tokens_per_chunk for group in self._full.values() or groups)
         self.block_tokens = 1 / chunks_a_token  # a token takes room in each group
         self.ram_tokens = int(ram.cache_capacity / chunks_a_token)
@@ -130,31 +130,40 @@ class Tier:
         return CachedPrefix(entry.tokens, [*dict.fromkeys([*keys, *states, *earlier])], ())
 
     def _history(self, request: Any, tokens: int) -> list[bytes]:
-        return interleaved([self._keys(request, end, tokens) for end in self._full])
+        return interleaved(
+            [
+                [one + suffix for one in self._hashes(request, group, tokens)]
+                for suffix, group in self._full.items()
+            ]
+        )
 
     def _state(self, request: Any, tokens: int) -> list[bytes]:
         """Within a block, each group has a key for the part up to `tokens`."""
         keys = []
         if self._is_within_block(tokens):
-            keys = [request.block_hashes[tokens // self._unit - 1] + end for end in self._groups]
+            keys = [request.block_hashes[tokens // self._unit - 1] + suffix for suffix in self._groups]
             if not self.needs_whole_blocks:
                 return keys
-        for end, group in self._others.items():
-            keys += self._keys(request, end, tokens)[-group.sliding_window_size_in_chunks :]
+        for suffix, group in self._others.items():
+            window = self._hashes(request, group, tokens)[-group.sliding_window_size_in_chunks :]
+            keys += [one + suffix for one in window]
         return keys
 
-    def _keys(self, request: Any, group: bytes, tokens: int) -> list[bytes]:
-        step = self._groups[group].tokens_per_chunk // self._unit
-        return [one + group for one in request.block_hashes[step - 1 : tokens // self._unit : step]]
+    def _hashes(self, request: Any, group: Any, tokens: int) -> list[bytes]:
+        """Of the group's whole chunks among the first `tokens`."""
+        step = group.tokens_per_chunk // self._unit
+        hashes: list[bytes] = request.block_hashes[step - 1 : tokens // self._unit : step]
+        return hashes
 
     def blocks_to_start(self, request: Any) -> int:
         """Those of its blocks that are under no lease yet. They come after the ones that are."""
-        blocks = sum(group.sliding_window_size_in_chunks for group in self._others.values())
-        for end, group in self._full.items():
-            hashes = request.block_hashes[(step := group.tokens_per_chunk // self._unit) - 1 :: step]
-            blocks += len(hashes) - bisect_left(
-                hashes, True, key=lambda one: one + end not in self._ram.leased
-            )
+        blocks, leased = (
+            sum(group.sliding_window_size_in_chunks for group in self._others.values()),
+            self._ram.leased,
+        )
+        for suffix, group in self._full.items():
+            hashes = self._hashes(request, group, request.num_tokens)
+            blocks += len(hashes) - bisect_left(hashes, True, key=lambda one: one + suffix not in leased)
         return int(blocks)
 
     def name_spare(self, running: Sequence[Any], on_gpu: Leases, kept: Leases) -> None:
@@ -190,9 +199,9 @@ class Tier:
         needed = max(cached if self._others else 0, request.num_prompt_tokens)
         lacking = [
             at
-            for at, (end, group) in enumerate(self._groups.items())
+            for at, (suffix, group) in enumerate(self._groups.items())
             for keys in [state.group_states[at].offload_keys[: needed // group.tokens_per_chunk]]
-            if end in self._full and not all(map(chunks.__contains__, keys))
+            if suffix in self._full and not all(map(chunks.__contains__, keys))
         ]
         for at in lacking:
             versions.offer_again(self._offloading, state, at)
@@ -230,15 +239,15 @@ class Tier:
     def _still_cached(self, request: Any, tokens: int) -> list[tuple[int, int, int]]:
         """An ended request's state, unless this step has given one of its blocks to another."""
         cached, offered = self._manager.block_pool.cached_block_hash_to_block, []
-        hashed, known = request.block_hashes[tokens // self._unit - 1], self._offloading._req_status
-        for (end, group), own in zip(
-            self._groups.items(), known[request.request_id].group_states, strict=True
-        ):
-            if end in self._others and (block := cached.get_one_block(hashed + end)):
+        tracked = self._offloading._req_status[request.request_id].group_states
+        for (suffix, group), own in zip(self._groups.items(), tracked, strict=True):
+            key = request.block_hashes[tokens // self._unit - 1] + suffix
+            if suffix in self._full:  # the connector copies the block that the request had
+                if not cached.contain(key, own.block_ids[tokens // self._block]):
+                    return []
+            elif block := cached.get_one_block(key):
                 offered.append((group.group_idx, block.block_id, tokens))
-            elif end in self._others or not cached.contain(
-                hashed + end, own.block_ids[tokens // self._block]
-            ):
+            else:
                 return []
         return offered
 

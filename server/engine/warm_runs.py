@@ -57,14 +57,14 @@ class WarmRuns:
 
     async def answers(self) -> bool:
         """A hit in a prompt, and one in a reply that was generated, with whatever speculation is on."""
-        return await self._tried(self._answers)
+        return await self._tried(self._answers, await self._report())
 
     async def tiers(self) -> bool:
         """It empties every rank's cache."""
-        return bool((await self._report())["tiers"]) and await self._tried(self._tiers)
-
-    async def _tried(self, check: Callable[[list[int]], Awaitable[bool]]) -> bool:
         report = await self._report()
+        return bool(report["tiers"]) and await self._tried(self._tiers, report)
+
+    async def _tried(self, check: Callable[[list[int]], Awaitable[bool]], report: Json) -> bool:
         length = probe_length(report)
         if not report["caches"] or length + 2 * _REPLY >= self._client.model_config.max_model_len:
             return False
