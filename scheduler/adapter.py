@@ -16,7 +16,7 @@ from warmline.scheduler import versions
 from warmline.scheduler.cache import Cache
 from warmline.scheduler.gate import GatedManager
 from warmline.scheduler.gauges import Gauges
-from warmline.scheduler.hints import ACTION, EMPTY, INTERRUPTED, LOADED, LOOPED, RELEASE, Hints
+from warmline.scheduler.hints import ACTION, DOUBT, EMPTY, INTERRUPTED, LOADED, LOOPED, RELEASE, Hints
 from warmline.scheduler.loops import Loops
 from warmline.scheduler.masks import Masks
 from warmline.scheduler.pacing import Pacing
@@ -290,6 +290,8 @@ class WarmlineScheduler(Scheduler):
                     self.admission.forget(tenant, conversation)
                     if self._tier:
                         self._tier.forget(tenant, conversation)
+                elif name.startswith(DOUBT):
+                    self.admission.doubt(*name.removeprefix(DOUBT).split(":", 1))
                 elif name.startswith(EMPTY):
                     self._cache.empty()
                     if name == f"{EMPTY}ram":

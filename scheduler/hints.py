@@ -9,6 +9,7 @@ ACTION = "warmline"
 # An abort carries nothing but ids, so these begin made-up ones. vLLM gives a client's ids other beginnings.
 INTERRUPTED = "warmline.interrupted:"  # a lease follows, whose request is about to be aborted and will go on
 RELEASE = "warmline.release:"  # a tenant and a conversation follow
+DOUBT = "warmline.doubt:"  # the same follow. Its client has gone, so its leases are the first to give way
 EMPTY = "warmline.empty:"  # for the self-test. "gpu" follows, or "ram" for both; the disk keeps its blocks
 LOADED = "warmline_loaded"  # in an output's `kv_transfer_params`: the tokens from RAM, and those from disk
 LOOPED = "warmline_looped"  # there too: the tokens in a passage that a thought repeated until we ended it
@@ -24,7 +25,7 @@ class Hints:
     conversation: str = ""
 
     lease: str = ""  # names the lease that this turn may leave
-    may_return: bool = False  # it has tools, or is a later turn; else it is a one-off prompt
+    may_return: bool = False  # it has tools or a session, or is a later turn; else it is a one-off prompt
     continues: str = ""  # the lease of the turn before
     history_tokens: int = 0  # in the prompt of that turn
     rival: str = ""  # the lease of a line that this turn may be replacing
@@ -52,7 +53,3 @@ class Hints:
 
 
 _NONE = Hints()
-
-
-def release_signal(tenant: str, conversation: str) -> str:
-    return f"{RELEASE}{tenant}:{conversation}"

@@ -216,6 +216,13 @@ class Policy:
             for leases in self.levels:
                 leases.release(key)
 
+    def doubt(self, tenant: str, conversation: str) -> None:
+        """It may be over. A breakpoint keeps the time that its client asked for."""
+        for key in self.leases_of(tenant, conversation):
+            for leases in self.levels:
+                if (lease := leases.get(key)) and lease.priority != LeasePriority.MARKED:
+                    leases.doubt(key)
+
     def figures(self) -> dict[str, float]:
         warm = self.queue.lanes[Lane.WARM]
         return {

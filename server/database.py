@@ -74,7 +74,10 @@ class Database:
             if (thread := threading.get_ident()) not in self._connections:
                 with _OPENING if self._mode == "WAL" else nullcontext():
                     self._connections[thread] = self._connect()
-            with self._connections[thread] as db:
+            if (db := self._connections[thread]).in_transaction:  # it is part of that one
+                yield db
+                return
+            with db:
                 if writes:
                     db.execute("BEGIN IMMEDIATE")
                 yield db

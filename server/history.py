@@ -8,15 +8,17 @@ Each served turn is filed under several keys, since clients change their request
     ids, name  what we issued in the reply, and what the client calls the conversation
 """
 
-from collections import Counter
+import threading
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import nlargest
+from itertools import accumulate
 from weakref import WeakValueDictionary
 
-from cachetools import LRUCache
+from xxhash import xxh3_128_digest
 
-from warmline.server.turn import Conversation, EarlierTurn, Message, Turn, digest, hashed
+from warmline.server.turn import Conversation, EarlierTurn, Message, Turn, begins_reply, digest, hashed
 
 _KEYS = 400  # that a tenant may have for each MB of the ledger. A turn takes about 13
 _LINES = 24  # of a head, the longest, by which a turn is told from other agents'
@@ -67,6 +69,8 @@ class _Served:
     length: int  # of its history
     exact: bytes
     outline: bytes
+    stem: bytes  # as `Hashes.stem`
+    correlation: bytes
     has_reply: bool  # in its history
     replies: frozenset[bytes]  # their meanings
     ids: frozenset[str]  # that we issued in its reply
@@ -89,17 +93,19 @@ class Hashes:
         self.scope = digest(turn.tenant, turn.user, str(turn.sampling.get("cache_salt")))
         self.tools = digest(*sorted(tool.meaning for tool in turn.tools)) if turn.tools else b""
         self.head = digest(*(one.text for one in turn.head), self.tools)
-        self.exact, self.outline = [self.scope], [digest(self.scope)]
-        for message in self.history:
-            self.exact.append(digest(self.exact[-1], message.identity, *message.urls))
-            self.outline.append(digest(self.outline[-1], message.outline))
-        self.ids = [*(call.proof for message in self.history for call in message.calls), *turn.cited]
-        is_reply = [False, *(message.role == "assistant" for message in self.history)]
-        starts = (at for at in reversed(range(len(self.history))) if is_reply[at + 1] and not is_reply[at])
-        self.last_reply = next(starts, 0)
+        self.exact = _chained(self.scope, [message.exact for message in self.history])
+        self.outline = _chained(digest(self.scope), [message.outline for message in self.history])
+        self.ids = [*[call.proof for message in self.history for call in message.calls], *turn.cited]
+        self.last_reply = next(
+            (at for at in range(len(self.history) - 1, 0, -1) if begins_reply(self.history, at)), 0
+        )
 
     def key(self, kind: str, *parts: str | bytes) -> bytes:
         return digest(self.scope, kind, *parts)
+
+    def id_key(self, issued: str) -> bytes:
+        """Cheaper than `key`, since a long history has many ids."""
+        return xxh3_128_digest(b"id" + self.scope + issued.encode())
 
     def keys(self, length: int, reply: bytes) -> list[bytes]:
         """Of a turn with so many messages and this reply. Many begin alike, so each difference has a key."""
@@ -113,6 +119,12 @@ class Hashes:
             *(self.key("end", end, *(message.outline for message in before)) for end in ends),
             *(self.key("reply", mark, reply) for mark in (exact + self.head, exact, outline, *ends)),
         ]
+
+    def stem(self, length: int) -> bytes:
+        """Stands for so many messages, whatever becomes of the last. A lone one must keep its beginning."""
+        if not 0 < length <= len(self.history):
+            return b""
+        return self.exact[length - 1] if length > 1 else self.key("stem", self.history[0].text[:_END])
 
     def reply_at(self, length: int) -> bytes:
         return self.history[length].meaning if length < len(self.history) else b""
@@ -147,6 +159,18 @@ class _Match:
     @property
     def has_session(self) -> bool:
         return bool(self.served.session) and self.served.session == self.hashes.turn.session
+
+    @property
+    def revises_last(self) -> bool:
+        """It has the same id as that turn and goes on from it, though the last message may have changed."""
+        turn, served = self.hashes.turn, self.served
+        has_id = self.has_session or (bool(served.correlation) and served.correlation == turn.correlation)
+        return has_id and not turn.is_new and b"" != served.stem == self.hashes.stem(served.length)
+
+    @property
+    def is_extended(self) -> bool:
+        """Unlike an edit of the last message, which may be a branch beside that turn."""
+        return self.revises_last and len(self.hashes.history) > self.served.length
 
     @property
     def has_replies(self) -> bool:
@@ -184,12 +208,14 @@ class _Match:
 
 
 class TurnIndex:
-    """One tenant's served turns. Keys hold the end user, so no look-up crosses. For one thread at a time."""
+    """One tenant's served turns, for any number of threads. Keys hold the end user, so no look-up crosses."""
 
     def __init__(self, ledger_mb: int) -> None:
         # Each key's latest turn, and whether it has been that conversation's alone.
-        self._turns: LRUCache[bytes, tuple[_Served, bool]] = LRUCache(_KEYS * ledger_mb)
+        self._turns: OrderedDict[bytes, tuple[_Served, bool]] = OrderedDict()  # the least used first
+        self._most = _KEYS * ledger_mb
         self._signatures: WeakValueDictionary[bytes, Signature] = WeakValueDictionary()
+        self._lock = threading.Lock()  # never held for long, since the event loop takes it
 
     def resolved(self, turn: Turn) -> tuple[Turn, Hashes]:
         """The turn with its conversation, and the hashes that `add` will need."""
@@ -199,19 +225,20 @@ class TurnIndex:
 
     def _resolve(self, hashes: Hashes) -> Conversation:
         turn, signature = hashes.turn, self._signature(hashes)
-        issued = frozenset(one for one in hashes.ids if hashes.key("id", one) in self._turns)
+        issued = frozenset(one for one in hashes.ids if hashes.id_key(one) in self._turns)
         found = [one for one in self._matches(hashes, issued) if one.is_plausible(signature)]
         fresh = Conversation(turn.name or turn.conversation.id, issued=issued)
         if not found:
             return fresh
         found.sort(key=_Match.rank, reverse=True)
         previous, parent = found[0], next((one for one in found if one.is_proven), found[0])
-        is_sure = previous.is_proven or previous.has_session or (previous.goes_on and previous.is_unique)
+        has_id = previous.has_session or previous.revises_last
+        is_sure = previous.is_proven or has_id or (previous.goes_on and previous.is_unique)
         # Reuse an id only if this is surely its conversation: the id lets a caller fork that prompt.
         owner = parent if parent.is_proven else previous if is_sure and not previous.served.name else None
         conversation = turn.name or (owner.served.conversation if owner else fresh.id)
         continues = parent.served.conversation == conversation and (
-            parent.is_exact or (parent.has_outline and parent.goes_on)
+            parent.is_exact or (parent.has_outline and parent.goes_on) or parent.is_extended
         )
         is_replaced = previous.served.conversation == conversation and not (previous is parent and continues)
         has_secret = parent.is_proven or (parent.has_session and parent.has_replies)
@@ -249,29 +276,35 @@ class TurnIndex:
             length=length,
             exact=hashes.exact[-1],
             outline=hashes.outline[-1],
+            stem=hashes.stem(length),
+            correlation=turn.correlation,
             has_reply=not turn.is_new,
             replies=frozenset(reply.meaning for reply in replies),
             ids=frozenset(ids),
             proof=frozenset(newest if conversation.is_proven else ()),
         )
         keys = {key for reply in served.replies if length for key in hashes.keys(length, reply)}
-        keys.update(self._name_keys(hashes), (hashes.key("id", one) for one in ids))
+        keys.update(self._name_keys(hashes), map(hashes.id_key, ids))
         return self.file(Filed(served, dict.fromkeys(keys, True)))
 
     def file(self, new: Filed) -> Filed:
         """The same, less the keys' uniqueness where other conversations have had them."""
         keys = {}
-        for key, is_unique in new.keys.items():
-            before, was_unique = self._turns.get(key, (new.served, True))
-            keys[key] = is_unique and was_unique and _is_one_conversation(before, new.served)
-            self._turns[key] = new.served, keys[key]
+        with self._lock:
+            for key, is_unique in new.keys.items():
+                before, was_unique = self._turns.pop(key, (new.served, True))
+                keys[key] = is_unique and was_unique and _is_one_conversation(before, new.served)
+                self._turns[key] = new.served, keys[key]
+            while len(self._turns) > self._most:
+                self._turns.popitem(last=False)
         return Filed(new.served, keys)
 
     def forget(self, conversation: str) -> bool:
         """False if no turn of it was known."""
-        keys = [key for key, (served, _) in self._turns.items() if served.conversation == conversation]
-        for key in keys:
-            del self._turns[key]
+        with self._lock:
+            keys = [key for key, (served, _) in self._turns.items() if served.conversation == conversation]
+            for key in keys:
+                del self._turns[key]
         return bool(keys)
 
     def _matches(self, hashes: Hashes, issued: Collection[str]) -> Iterator[_Match]:
@@ -281,13 +314,13 @@ class TurnIndex:
         named = (at for at in shorter if name and hashes.key("name", hashes.exact[at], name) in self._turns)
         positions = sorted({size, hashes.last_reply, longest, next(named, 0)} - {0})
         asked = [(key, at) for at in positions for key in hashes.keys(at, hashes.reply_at(at))]
-        calls = [one for one in hashes.ids if one in issued and one not in hashes.turn.cited]
-        asked += [(hashes.key("id", one), 0) for one in [*calls[-1:], *hashes.turn.cited[-1:]]]
+        calls = [one for one in hashes.ids[: len(hashes.ids) - len(hashes.turn.cited)] if one in issued]
+        asked += [(hashes.id_key(one), 0) for one in [*calls[-1:], *hashes.turn.cited[-1:]]]
         asked += [(key, 0) for key in self._name_keys(hashes)]
 
         votes, position, unique = Counter[_Served](), dict[_Served, int](), set[_Served]()
         for key, at in asked:
-            if found := self._turns.get(key):
+            if found := self._used(key):
                 votes[found[0]] += 1
                 position[found[0]] = max(position.get(found[0], 0), at)
                 unique.update([found[0]] if found[1] and at else [])
@@ -295,16 +328,26 @@ class TurnIndex:
             match = _Match(hashes, served, position[served], count, served in unique)
             yield replace(match, position=served.length) if match.has_outline else match
 
+    def _used(self, key: bytes) -> tuple[_Served, bool] | None:
+        with self._lock:
+            if found := self._turns.get(key):
+                self._turns.move_to_end(key)
+            return found
+
     def _name_keys(self, hashes: Hashes) -> list[bytes]:
         turn = hashes.turn
         heads = (hashes.head,) if turn.is_side else (hashes.head, b"")
-        return [hashes.key("latest", turn.name, head) for head in heads if turn.name]
+        return [hashes.key("latest", name, head) for head in heads if (name := turn.name or turn.correlation)]
 
     def _signature(self, hashes: Hashes) -> Signature:
         turn = hashes.turn
         return self._signatures.get(hashes.head) or self._signatures.setdefault(
             hashes.head, Signature.of(turn.head, [tool.name for tool in turn.tools]).heaviest(_LINES)
         )
+
+
+def _chained(first: bytes, marks: list[bytes]) -> list[bytes]:
+    return list(accumulate(marks, lambda before, mark: xxh3_128_digest(before + mark), initial=first))
 
 
 def _is_one_conversation(old: _Served, new: _Served) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -12,6 +12,7 @@ from warmline.scheduler.gauges import SERIES
 from warmline.server.reply import Report, Usage
 
 PLANNER_FAULTS = Counter("warmline_planner_faults", "Turns served plainly because planning failed")
+ROOM = Gauge("warmline_room", "The share of the cache that is free for new conversations")
 AHEAD = Counter("warmline_prefilled_ahead_tokens", "Tokens of likely next prompts, prefilled while idle")
 MASKS = Counter("warmline_masked_runs", "Runs of the model under a mask, by where it was enforced", ["where"])
 

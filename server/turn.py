@@ -19,6 +19,8 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 Mode = Literal["auto", "required", "none"]
 PrefixMode = Literal["off", "exact", "auto", "stable"]
 
+INSTRUCTING = ("system", "developer")
+
 _ERROR_TEXT = re.compile(
     r"\s*+(?:<\w*error\w*>|error\b|traceback \(|exception\b|failed\b|[\w.]{1,80}(?:error|exception):"
     r"|(?:[^\n]{0,80}\n){0,3}(?:process )?exit(?:ed with)? code:? -?[1-9])",
@@ -108,7 +110,8 @@ class Conversation:
     may_quote: bool = False  # `previous` can't be another conversation's, so a diff may show its text
     rival: str = ""  # the lease of a branch that this turn may be replacing
     secret: str = field(default_factory=lambda: token_hex(16))  # only proof hands it on
-    issued: frozenset[str] = frozenset()  # the request's ids that this server is known to have issued
+    # The request's ids that this server is known to have issued.
+    issued: frozenset[str] = field(default=frozenset(), repr=False)
 
     def after(self, lease: str, tokens: int) -> "Conversation":
         """Once a run has ended. What the server itself adds to that, such as a fork, continues it."""
@@ -145,7 +148,7 @@ class Message:
 
     @property
     def instructs(self) -> bool:
-        return self.role in ("system", "developer")
+        return self.role in INSTRUCTING
 
     @cached_property
     def is_failure(self) -> bool:
@@ -169,12 +172,31 @@ class Message:
     def identity(self) -> bytes:
         return digest(self.meaning, self.name, self.call_id, *(call.id for call in self.calls))
 
+    @cached_property
+    def spelling(self) -> tuple[str, str, int]:
+        """What `meaning` overlooks."""
+        return (
+            self.text,
+            self.reasoning,
+            hashed(*[repr(one.arguments) for one in self.calls]) if self.calls else 0,
+        )
+
+    @cached_property
+    def size(self) -> int:
+        """Roughly the bytes that it holds."""
+        texts = self.text, self.reasoning, self.name, self.call_id, *map(repr, (*self.calls, *self.media))
+        return 1000 + sum(text.__sizeof__() for text in texts)
+
     @property
     def may_change(self) -> bool:
         """Whether it may hold a client's state. Replies, results and what the server wrote are history."""
         return self.role not in ("assistant", "tool") and self.change in ("", ChangeKind.HISTORY_SUMMARISED)
 
-    @property
+    @cached_property
+    def exact(self) -> bytes:
+        return digest(self.identity, *self.urls) if self.media else self.identity
+
+    @cached_property
     def outline(self) -> bytes:
         """Its identity, whatever state it holds."""
         return digest(self.role, self.name, *self.urls) if self.may_change else self.identity
@@ -293,6 +315,7 @@ class Turn:
     briefing: Briefing = Briefing()
     aside: bool = False  # a question of the server's own, which nothing will continue
     cache_key: str = ""  # the `prompt_cache_key`, if the conversation has no other name
+    correlation: bytes = b""  # a hash of `X-Correlation-ID`, which may be a conversation's or one request's
     user: str = ""  # a hash of all that the request says of its end user; part of the store's format
     end_user: EndUser = NOBODY  # the same person in any session
     standard: Mapping[str, Any] = field(default_factory=dict)  # OpenAI's fields that only a backend needs
@@ -306,6 +329,11 @@ class Turn:
     def session(self) -> str:
         """The name, if it is one conversation's alone. OpenAI tells clients to share a `prompt_cache_key`."""
         return "" if self.cache_key else self.name
+
+    @property
+    def queue(self) -> str:
+        """The turns of one conversation have the same, and are planned in order."""
+        return self.session or self.conversation.secret
 
     @property
     def is_side(self) -> bool:
@@ -332,3 +360,13 @@ class Turn:
 
 def leading_instructions(messages: Iterable[Message]) -> tuple[Message, ...]:
     return tuple(takewhile(lambda message: message.instructs, messages))
+
+
+def last_question(messages: Sequence[Message]) -> int:
+    """The index of the last user's message, or 0."""
+    return next((at for at in reversed(range(len(messages))) if messages[at].role == "user"), 0)
+
+
+def begins_reply(history: Sequence[Message], at: int) -> bool:
+    """One reply may be several messages."""
+    return history[at].role == "assistant" != history[at - 1].role

@@ -166,9 +166,13 @@ def read(shape: type[M], value: Any, place: str = "") -> M:
         raise RequestError(problem, problem.partition(": ")[0]) from None
 
 
-def conversation_id(headers: Mapping[str, str], cache_key: str | None = None) -> str:
-    """The most particular id wins: sub-agents share a session."""
-    given = [headers.get("thread-id"), headers.get("x-session-id"), headers.get("session-id"), cache_key]
+def conversation_id(headers: Mapping[str, str], named: str | None = None) -> str:
+    """The most particular id wins: sub-agents share a session. `named` is the body's."""
+    given = [
+        *map(headers.get, ("thread-id", "x-session-id", "session-id")),
+        named,
+        headers.get("x-session-affinity"),
+    ]
     if session := headers.get("x-claude-code-session-id"):
         given = ["/".join(filter(None, [session, headers.get("x-claude-code-agent-id")]))]
     if len(name := next(filter(None, given), "")) > MAX_ID:
@@ -196,6 +200,7 @@ def identity(
     return {
         "name": name or cache_key or "",
         "cache_key": "" if name else cache_key or "",
+        "correlation": digest(one) if (one := headers.get("x-correlation-id")) else b"",
         "user": digest(*given).hex() if given else "",
         "end_user": EndUser.of(users),
         "standard": {key: str(value) for key, value in standard.items() if value}
@@ -300,6 +305,8 @@ def sse(data: Json, named: bool = True) -> str:
 def openai_error(refusal: RequestError) -> Json:
     kind = "invalid_request_error" if refusal.status < 500 else "server_error"
     error = {"message": str(refusal), "type": kind, "param": refusal.param, "code": None}
+    if (refusal.param, refusal.status) == ("previous_response_id", 404):
+        error["code"] = "previous_response_not_found"  # on which a client sends its whole history again
     if isinstance(refusal, TooLong):
         error["code"] = "context_length_exceeded"
         error["message"] = (

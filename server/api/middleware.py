@@ -25,9 +25,11 @@ _OPEN = re.compile(rf"{_PROBES.pattern}|/(openapi\.json|docs|inspector(/[\w.]*)?
 # These keep tenants apart. vLLM's others share one cache or control the engine, so keys close them.
 _SEPARATED = re.compile(
     r"/(v1/(models(/.+)?|(chat/)?completions|messages(/count_tokens)?|responses(/[^/]+(/input_items)?)?"
-    r"|warmline/.*)|tokenize|detokenize|tokenizer_info)/?"
+    r"|conversations(/[^/]+(/items(/[^/]+)?)?)?|warmline/.*)|tokenize|detokenize|tokenizer_info)/?"
 )
 _FIGURES = re.compile(r"/v1/warmline/(overview|failures|conversations(/.*)?|turns/[^/]+)", re.DOTALL)
+_ADAPTERS = re.compile(r"/v1/(un)?load_lora_adapter")
+HANDSHAKE = "warmline.handshake"  # in a WebSocket's scope: that scope as it came, with the client's own key
 _TOO_LARGE = f"the request is larger than {MAX_BODY_BYTES >> 20} MB"
 
 
@@ -41,7 +43,7 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope.get("method") == "OPTIONS":
             return await self._app(scope, receive, send)
-        scope = _tidied(scope)
+        scope = _tidied({**scope, HANDSHAKE: scope} if scope["type"] == "websocket" else scope)
         request, path = HTTPConnection(scope), scope["path"].removeprefix(scope.get("root_path", ""))
         tenant = tenant_of(request)
         metrics.BY_TENANT.set(tenant == OPERATOR or not request.app.state.tenants.has_keys)
@@ -68,12 +70,21 @@ class AuthMiddleware:
             return RequestError(
                 f"{problem}. Start it with --allowed-hosts NAME, or with --api-key.", status=403
             )
+        if request.scope["type"] == "websocket" and not _may_connect(request, host):
+            problem = f"a web page at {request.headers['origin'][:80]!r} may not connect"
+            return RequestError(f"{problem}. Start the server with --allowed-origins.", status=403)
         if state.tenants.has_keys and not _OPEN.fullmatch(path):
             if not tenant:
                 return RequestError("the API key is missing or wrong", status=401)
-            if tenant == OPERATOR and not (request.scope.get("method") == "GET" and _FIGURES.fullmatch(path)):
-                return RequestError("an operator's key only reads the inspector's figures", status=403)
-            if not _SEPARATED.fullmatch(path):
+            if _ADAPTERS.fullmatch(path):
+                if tenant != OPERATOR:
+                    return RequestError("only an operator's key can load or unload an adapter", status=403)
+            elif tenant == OPERATOR and not (
+                request.scope.get("method") == "GET" and _FIGURES.fullmatch(path)
+            ):
+                problem = "an operator's key only reads the inspector's figures, and loads adapters"
+                return RequestError(problem, status=403)
+            elif not _SEPARATED.fullmatch(path):
                 return RequestError(f"a server with API keys has no route {path[:80]!r}", status=404)
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return RequestError(_TOO_LARGE, status=413)
@@ -82,6 +93,12 @@ class AuthMiddleware:
                 f"{limit} requests of yours are running or waiting, which is the limit", status=429
             )
         return None
+
+
+def _may_connect(request: HTTPConnection, host: str) -> bool:
+    """A browser lets any page open a WebSocket, and leaves the check to the server."""
+    origin, allowed = request.headers.get("origin"), request.app.state.args.allowed_origins
+    return origin is None or origin.partition("://")[2] == host or origin in allowed or "*" in allowed
 
 
 def _tidied(scope: Scope) -> Scope:

@@ -79,11 +79,11 @@ CHAT = Fields(
 )
 RESPONSES = Fields(
     honoured=f"""{_OPENAI} input instructions max_output_tokens reasoning text include store
-        previous_response_id context_management truncation""",
+        previous_response_id conversation context_management truncation""",
     ignored="""access_programs background_options image max_tool_calls moderation service_tier
         storage_routing stream_options personality request_id mm_payload return_mm_kwargs
         enable_response_messages""",
-    refused="background conversation prompt previous_input_messages",
+    refused="background prompt previous_input_messages",
 )
 MESSAGES = Fields(
     honoured="""messages system max_tokens stop_sequences thinking output_config diagnostics

@@ -10,9 +10,11 @@ from typing import Any
 from warmline.server.api import common, handover
 from warmline.server.api.calls import CustomInput, SentCalls
 from warmline.server.api.common import read, sse
-from warmline.server.api.responses_in import ResponsesRequest, item_id, seal, to_turn
-from warmline.server.api.responses_store import NO_RESPONSES, ResponseStore
-from warmline.server.api.responses_tools import Toolbox
+from warmline.server.api.lanes import Lane
+from warmline.server.api.responses_in import History, ResponsesRequest, item_id, seal, to_turn
+from warmline.server.api.responses_rows import Addition
+from warmline.server.api.responses_store import NO_RESPONSES, ResponseStore, needs_store
+from warmline.server.api.stored_conversations import StoredConversation, with_ids
 from warmline.server.reply import CallPiece, Compacted, Delta, Diagnosis, End, Event, Start, Usage
 from warmline.server.shapes import without
 from warmline.server.turn import Call, Edits, Json, RequestError, Summarising
@@ -38,19 +40,41 @@ class Responses:
     path = "/v1/responses"
 
     def __init__(
-        self, body: Json, headers: Mapping[str, str], store: ResponseStore = NO_RESPONSES, tenant: str = ""
+        self,
+        body: Json,
+        headers: Mapping[str, str],
+        store: ResponseStore = NO_RESPONSES,
+        tenant: str = "",
+        lane: Lane | None = None,
     ) -> None:
-        request = self._request = read(ResponsesRequest, body)
+        """A request that came over a WebSocket has a `lane`."""
+        request = self._request = read(ResponsesRequest, {"input": []} | body if needs_store(body) else body)
         request.input = [store.resolve(tenant, item) for item in request.input]
-        previous = request.previous_response_id
-        self._previous = store.get(tenant, previous, "previous_response_id") if previous else None
-        self._store, self._body = store, body
-        self._toolbox = Toolbox(request.tools)
+        self._store, self._body, self._lane, self._conversation, self._previous = (
+            store,
+            body,
+            lane,
+            None,
+            None,
+        )
+        if (previous := request.previous_response_id) and request.conversation:
+            raise RequestError("previous_response_id can't be used with conversation", "conversation")
+        if request.conversation:
+            self._conversation = StoredConversation(store, tenant, request.conversation)
+            self._previous = self._conversation.latest()
+        elif previous:
+            self._previous = (lane and lane.get(tenant, previous)) or store.get(
+                tenant, previous, "previous_response_id"
+            )
         self.id = common.new_id("resp", headers)
         self.options = request.warmline
-        earlier = self._previous.items if self._previous else []
-        self._items = [*earlier, *request.input]
-        self.turn = replace(to_turn(request, earlier, body, headers, self._toolbox), tenant=tenant)
+        earlier, known = (self._previous.items, self._previous.read) if self._previous else ([], None)
+        self._items, self._history = [*earlier, *request.input], History.of(request, body, earlier, known)
+        whole = self._history.copy()
+        self.turn, self._toolbox = (
+            replace(to_turn(request, whole, body, headers), tenant=tenant),
+            whole.toolbox,
+        )
 
         self._numbers = count()
         self._output: list[Json] = []
@@ -62,10 +86,11 @@ class Responses:
             **{"status": "in_progress", "output": []},
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             **{key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()},
+            **({"conversation": {"id": request.conversation}} if request.conversation else {}),
         }
 
     def replayable(self) -> Json:
-        return without(self._body, "previous_response_id") | {"input": self._items}
+        return without(self._body, "previous_response_id", "conversation") | {"input": self._items}
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         async for event in events:
@@ -83,9 +108,16 @@ class Responses:
                 yield "".join(map(sse, written))
 
     async def _keep(self) -> None:
-        if self._request.store is not False:
-            kept = self.turn, self._response, self._request.input, self._previous
-            self._response["store"] = await self._store.keep(*kept)
+        is_stored, conversation = self._request.store is not False, self._conversation
+        new = Addition(self._response, self._request.input, self._previous, self._history, is_stored)
+        if conversation and self._previous:
+            new = replace(new, given=with_ids(new.given, self._previous.items))
+            is_stored &= await self._store.keep(self.turn, new, conversation.add_response)
+        elif is_stored:
+            is_stored = await self._store.keep(self.turn, new)
+        self._response["store"] = is_stored
+        if self._lane:
+            self._lane.ended(new, is_stored)
 
     def stream_error(self, refusal: RequestError) -> str:
         code = "invalid_prompt" if refusal.status < 500 else "server_error"
@@ -229,6 +261,7 @@ class Compact(Responses):
         self, body: Json, headers: Mapping[str, str], store: ResponseStore, tenant: str = ""
     ) -> None:
         super().__init__(body | {"input": body.get("input") or [], "store": False}, headers, store, tenant)
+        self._conversation = None  # it is read, and nothing is added
         if not self.turn.history:
             raise RequestError("input: there is nothing to compact", "input")
         edits = Edits(summarising=Summarising(now=True, pause=True))

@@ -4,10 +4,11 @@ import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
 
 from warmline.server.api import common, handover, parity, unusable
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read
@@ -20,6 +21,7 @@ _SEAL = "warmline:"
 _CALLS = {f"{kind}_call{end}" for kind in ("function", "custom_tool") for end in ("", "_output")}
 _KNOWN = {*_CALLS, "message", "reasoning", "compaction", "compaction_trigger", "additional_tools"}
 _KNOWN |= {"tool_search_call", "tool_search_output"}
+_TRIGGER = "compaction_trigger"
 _ITEM_ID = re.compile(r"(?:msg|rs)_([0-9a-f]{24})[0-9a-f]{4,}")
 
 
@@ -78,6 +80,10 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
+def _as_id(value: Any) -> Any:
+    return value.get("id", value) if isinstance(value, dict) else value
+
+
 class ResponsesRequest(common.OpenAIRequest):
     """The body of a Responses request."""
 
@@ -90,7 +96,8 @@ class ResponsesRequest(common.OpenAIRequest):
     text: Text | None = None
     include: Annotated[list[str], OrEmpty] = Field(default_factory=list)
     store: bool | None = True
-    previous_response_id: str | None = None
+    previous_response_id: str | None = Field(default=None, pattern="^[^/]*$")  # other rows' ids have one
+    conversation: Annotated[str | None, BeforeValidator(_as_id)] = None
     context_management: Annotated[list[ContextManagement], OrEmpty] = Field(
         default_factory=list, max_length=1
     )
@@ -111,48 +118,92 @@ def _unseal(sealed: str | None) -> str:
         return ""
 
 
-def to_turn(
-    request: ResponsesRequest,
-    earlier: Sequence[Json],
-    body: Json,
-    headers: Mapping[str, str],
-    toolbox: Toolbox,
-) -> Turn:
-    """`earlier` are the stored items that `previous_response_id` stands for."""
-    given = common.instructions([request.instructions or ""])
-    messages = [Message("system", given, where="instructions")] if given else []
-    marks: list[Breakpoint] = [mark for tool in request.tools for mark in tool.marks(-1, request.cache.ttl)]
-    changes, is_joinable = parity.RESPONSES.check(body), False
-    effort = request.reasoning.effort if request.reasoning else None
-    summarising = next((Summarising(one.compact_threshold) for one in request.context_management), None)
-    for index, raw in enumerate([*earlier, *request.input], -len(earlier)):
-        where = f"input[{index}]" if index >= 0 else "previous_response_id"
+@dataclass
+class History:
+    """The items that have been read. A stored response keeps its own, so a turn reads only the rest."""
+
+    source: tuple[object, ...]  # all else that they were read with
+    toolbox: Toolbox
+    ttl: str
+    messages: list[Message]
+    marks: list[Breakpoint]
+    changes: list[Change] = field(default_factory=list)
+    cited: dict[str, None] = field(default_factory=dict)
+    is_joinable: bool = False
+    items: int = 0
+
+    @classmethod
+    def of(cls, request: ResponsesRequest, body: Json, earlier: Sequence[Json], known: object) -> "History":
+        """Of the stored items that a request follows. `known` may be that of the first of them."""
+        given, ttl = common.instructions([request.instructions or ""]), request.cache.ttl
+        head = [Message("system", given, where="instructions")] if given else []
+        where = "conversation" if request.conversation else "previous_response_id"
+        source = to_json(body.get("tools")), ttl, len(head), where
+        if isinstance(known, History) and known.source == source:
+            history = known.copy()
+            history.messages[: len(head)] = head
+        else:
+            marks = [mark for tool in request.tools for mark in tool.marks(-1, ttl)]
+            history = cls(source, Toolbox(request.tools), ttl, head, marks)
+        for raw in earlier[history.items :]:
+            history.add(raw, where)
+        history.changes = list(parity.condensed(history.changes))
+        return history
+
+    def copy(self) -> "History":
+        parts: Json = {
+            name: getattr(self, name).copy() for name in ("toolbox", "messages", "marks", "changes", "cited")
+        }
+        return replace(self, **parts)
+
+    def add(self, raw: Json, where: str) -> None:
+        self.items += 1
+        if match := _ITEM_ID.fullmatch(str(raw.get("id"))):
+            self.cited[f"resp_{match[1]}"] = None
         if isinstance(kind := raw.get("type"), str) and kind not in _KNOWN:
             is_hosted = kind.endswith(("_call", "_call_output", "_list_tools"))
-            changes.append(
+            self.changes.append(
                 Change(ChangeKind.HOSTED_ITEM_IGNORED if is_hosted else ChangeKind.CONTENT_REPLACED, where)
             )
             role: Role = "assistant" if kind.endswith(("_call", "_request", "program")) else "user"
-            _append(messages, Message(role, (unusable.as_text(raw),), where=where), joins=True)
-            is_joinable = True
-            continue
+            _append(self.messages, Message(role, (unusable.as_text(raw),), where=where), joins=True)
+            self.is_joinable = True
+            return
         item = read(Item, raw, where)
-        changes += item.unread(where)
-        if 0 <= index < len(request.input) - 1 and item.status != "failed":  # the last may be a prefill
-            changes += parity.unread({"status": item.status}, where)
+        self.changes += item.unread(where)
         if item.type == "compaction":
-            messages = handover.resume(messages, item.encrypted_content, None, where)
-            marks = handover.in_head(marks, messages)
-        elif item.type == "compaction_trigger":
-            if index != len(request.input) - 1:
+            self.messages = handover.resume(self.messages, item.encrypted_content, None, where)
+            self.marks = handover.in_head(self.marks, self.messages)
+        elif item.type != _TRIGGER and (message := _message(item, where, self.toolbox, self.changes)):
+            _append(self.messages, message, self.is_joinable)
+            self.is_joinable = False
+        for part in (*item.content, *item.output, item):
+            self.marks += part.marks(len(self.messages) - 1, self.ttl)
+
+
+def check_items(items: Sequence[Json]) -> None:
+    history = History((), Toolbox([]), "30m", [], [])
+    for index, raw in enumerate(items):
+        history.add(raw, f"items[{index}]")
+
+
+def to_turn(request: ResponsesRequest, history: History, body: Json, headers: Mapping[str, str]) -> Turn:
+    """It adds the request's own items to `history`."""
+    changes, toolbox = parity.RESPONSES.check(body), history.toolbox
+    effort = request.reasoning.effort if request.reasoning else None
+    summarising = next((Summarising(one.compact_threshold) for one in request.context_management), None)
+    for index, raw in enumerate(request.input):
+        where, is_last = f"input[{index}]", index == len(request.input) - 1
+        history.add(raw, where)
+        if raw.get("type") == _TRIGGER:
+            if not is_last:
                 raise RequestError(f"{where}: a compaction_trigger must be the last item", where)
             summarising = Summarising(now=True, pause=True)
-        elif message := _message(item, where, toolbox, changes):
-            _append(messages, message, is_joinable)
-            is_joinable = False
-        for part in (*item.content, *item.output, item):
-            marks += part.marks(len(messages) - 1, request.cache.ttl)
-    if not messages:
+        elif not is_last and raw.get("type", "message") in _KNOWN and raw.get("status") != "failed":
+            history.changes += parity.unread(
+                {"status": raw.get("status")}, where
+            )  # the last may be a prefill
+    if not (messages := history.messages):
         raise RequestError("input: there is no content", "input")
 
     sampling = common.passed_on(body) | {"max_tokens": request.max_output_tokens}
@@ -161,8 +212,9 @@ def to_turn(
         sampling["response_format"] = {"type": form.get("type")} | schema
     if "message.output_text.logprobs" in request.include:
         sampling |= {"logprobs": True, "top_logprobs": request.top_logprobs or 0}
+    named: Json = {"name": request.conversation, "cache_key": ""} if request.conversation else {}
     unfinished = (
-        not is_joinable
+        not history.is_joinable
         and bool(request.input)
         and request.input[-1].get("status") in ("in_progress", "incomplete")
     )
@@ -171,16 +223,16 @@ def to_turn(
         tools=common.check_tools(list(toolbox.tools.values())),
         choice=toolbox.choice(request.tool_choice, request.parallel_tool_calls is not False),
         model=request.model or "",
-        **common.identity(body, headers, request.session_id, request.prompt_cache_key),
-        cited=_cited([*earlier, *request.input], request.previous_response_id),
-        breakpoints=request.breakpoints(marks, len(messages) - 1),
+        **common.identity(body, headers, request.session_id, request.prompt_cache_key) | named,
+        cited=tuple(history.cited | dict.fromkeys(filter(None, [request.previous_response_id]))),
+        breakpoints=request.breakpoints(history.marks, len(messages) - 1),
         prefill=unfinished and messages[-1].role == "assistant" and not messages[-1].calls,
         prewarm=request.cache.prewarm,
         stream=bool(request.stream),
         compare_with=request.cache.comparison_response_id,
         template_options=request.template_options(effort),
         sampling=common.check_sampling(sampling),
-        changes=parity.condensed([*toolbox.changes, *changes]),
+        changes=parity.condensed([*toolbox.changes, *changes, *history.changes]),
         edits=Edits(summarising=summarising),
     )
 
@@ -188,11 +240,6 @@ def to_turn(
 def item_id(prefix: str, response_id: str, index: int) -> str:
     """It holds its response's id, so a client that sends the item back cites that response."""
     return f"{prefix}_{response_id.removeprefix('resp_')}{index:04x}"
-
-
-def _cited(items: Sequence[Json], previous: str | None) -> tuple[str, ...]:
-    found = (_ITEM_ID.fullmatch(str(item.get("id"))) for item in items)
-    return tuple(dict.fromkeys(filter(None, [*(f"resp_{match[1]}" for match in found if match), previous])))
 
 
 def _append(messages: list[Message], message: Message, joins: bool) -> None:
@@ -207,9 +254,9 @@ def _append(messages: list[Message], message: Message, joins: bool) -> None:
 
 
 def _message(item: Item, where: str, toolbox: Toolbox, changes: list[Change]) -> Message | None:
-    def need(field: str) -> Any:
-        if (value := getattr(item, field)) is None:
-            raise RequestError(f"{where}.{field}: Field required", where)
+    def need(name: str) -> Any:
+        if (value := getattr(item, name)) is None:
+            raise RequestError(f"{where}.{name}: Field required", where)
         return value
 
     def call(name: str, arguments: Json) -> Message:

@@ -4,14 +4,19 @@ from collections.abc import Iterator
 from itertools import count
 
 from warmline.server.api.common import sse
+from warmline.server.api.recent import Stored
 from warmline.server.api.responses import STREAMED
-from warmline.server.api.responses_store import Stored
 from warmline.server.turn import Json, RequestError, digest
 
 
 def input_items(stored: Stored, after: str, limit: int, order: str) -> Json:
     given = stored.items[: len(stored.items) - len(stored.response["output"])]
-    items = [_listed(item, digest(stored.response["id"], str(at)).hex()) for at, item in enumerate(given)]
+    names = (f"item_{digest(stored.response['id'], str(at)).hex()}" for at in range(len(given)))
+    items = [item | {"id": item.get("id") or name} for item, name in zip(given, names, strict=True)]
+    return page_of(items, after, limit, order)
+
+
+def page_of(items: list[Json], after: str, limit: int, order: str) -> Json:
     items = items if order == "asc" else items[::-1]
     ids = [item["id"] for item in items]
     if after and after not in ids:
@@ -19,11 +24,12 @@ def input_items(stored: Stored, after: str, limit: int, order: str) -> Json:
     start = ids.index(after) + 1 if after else 0
     page = ids[start : start + limit] or [""]
     ends = {"first_id": page[0], "last_id": page[-1], "has_more": start + limit < len(items)}
-    return {"object": "list", "data": items[start : start + limit]} | ends
+    return {"object": "list", "data": [*map(listed, items[start : start + limit])]} | ends
 
 
-def _listed(item: Json, name: str) -> Json:
-    item = {"type": "message", "status": "completed"} | item | {"id": item.get("id") or f"item_{name}"}
+def listed(item: Json) -> Json:
+    """With the fields that an input may leave out."""
+    item = {"type": "message", "status": "completed"} | item
     if item["type"] == "message" and isinstance(text := item.get("content"), str):
         own = (
             {"type": "output_text", "annotations": []}

@@ -1,5 +1,6 @@
 """The Responses API's kinds of tool, as the plain functions that an open model can call."""
 
+import copy
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -78,6 +79,11 @@ class Toolbox:
         searchable = any(tool.type == "tool_search" and tool.execution == "client" for tool in declared)
         head = check_tools(list(self._flatten(declared, "tools", None, skip_deferred=searchable)))
         self.tools = {tool.name: tool for tool in head}
+
+    def copy(self) -> "Toolbox":
+        twin = copy.copy(self)
+        vars(twin).update({name: part.copy() for name, part in vars(self).items()})
+        return twin
 
     def load(self, specs: list[ResponsesTool], where: str) -> list[Tool]:
         """Adds tools from mid-history, and returns those that the model has not seen."""

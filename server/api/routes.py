@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
+from warmline.server.api import lanes
 from warmline.server.api.chat import Chat
 from warmline.server.api.chat_in import ChatRequest
 from warmline.server.api.common import Exchange, new_id
@@ -45,8 +46,9 @@ async def chat(request: Request) -> Response:
 @router.post("/v1/responses", openapi_extra=taking(ResponsesRequest))
 @router.post("/v1/responses/compact", openapi_extra=taking(ResponsesRequest), operation_id="compact")
 async def responses(request: Request) -> Response:
+    in_lane = partial(Responses, lane=request.scope.get(lanes.SCOPE_KEY))
     return await _generate(
-        request, _stateful(Compact if request.url.path.endswith("/compact") else Responses, request)
+        request, _stateful(Compact if request.url.path.endswith("/compact") else in_lane, request)
     )
 
 

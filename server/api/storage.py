@@ -93,7 +93,7 @@ async def delete_file(name: str, path: str, request: Request) -> Response:
 
 
 async def _stored(request: Request, function: Callable[..., T], *args: Any) -> T:
-    return await service_of(request).blocking(function, *args, tenant=tenant_of(request))
+    return await service_of(request).blocking(function, *args, tenant=tenant_of(request), queue="files")
 
 
 def _workspace(request: Request, name: str) -> Workspace:

@@ -3,7 +3,8 @@
 from typing import Any, Literal
 
 from warmline.server.api.common import Shape, read
-from warmline.server.api.responses_store import ResponseStore
+from warmline.server.api.responses_rows import Addition
+from warmline.server.api.responses_store import NotStored, ResponseStore
 from warmline.server.shapes import without
 from warmline.server.turn import Json, RequestError, Turn
 
@@ -32,9 +33,8 @@ class Thread:
             return
         try:
             self._previous = store.get(tenant, _key(field.previous_message_id))
-        except RequestError as missing:
-            why = str(missing).rpartition(" not found. ")[2]
-            problem = f"the thread of {field.previous_message_id[:80]!r} was not found. {why}"
+        except NotStored as missing:
+            problem = f"the thread of {field.previous_message_id[:80]!r} was not found. {missing.why}"
             raise ThreadNotFound(problem, "thread", 404) from None
         self.cited = (field.previous_message_id,)
         self.body |= {key: self._previous.response[key] for key in _HELD if body.get(key) is None}
@@ -45,7 +45,7 @@ class Thread:
         held = {key: self.body.get(key) for key in _HELD}
         record = held | {"id": _key(message["id"]), "output": [], "warmline": message.get("warmline", {})}
         items = [*map(_unmarked, self._given or ()), {"role": "assistant", "content": message["content"]}]
-        await self._store.keep(turn, record, items, self._previous)
+        await self._store.keep(turn, Addition(record, items, self._previous))
 
 
 def _key(message_id: str) -> str:

@@ -90,15 +90,20 @@ async def read_json(request: Request) -> Json:
 
 
 async def read_as(request: Request, read: Callable[[Json], T]) -> T:
-    """A large body is read on its tenant's thread, so that the event loop goes on serving the others."""
     # A web page can send other types to a local server without asking.
     if not _JSON.fullmatch(request.headers.get("content-type", "")):
         raise RequestError("the Content-Type must be application/json")
-    if len(data := await request.body()) >= _LARGE_BYTES or "content-encoding" in request.headers:
-        return await _READING.run(
-            tenant_of(request), lambda: read(_object(_unpacked(request, data, MAX_BODY_BYTES, "the body")))
-        )
-    return await asyncio.to_thread(read, body) if needs_store(body := _object(data)) else read(body)
+    data, tenant = await request.body(), tenant_of(request)
+    if "content-encoding" in request.headers:
+        data = await _READING.run(tenant, _unpacked, request, data, MAX_BODY_BYTES, "the body")
+    return await read_data(tenant, data, read)
+
+
+async def read_data(tenant: str, data: bytes, read: Callable[[Json], T]) -> T:
+    """What is large, or needs the disk, is read on a thread, so that the event loop serves the others."""
+    if len(data) >= _LARGE_BYTES:
+        return await _READING.run(tenant, lambda: read(_object(data)))
+    return await _READING.run(tenant, read, body) if needs_store(body := _object(data)) else read(body)
 
 
 def _object(data: bytes) -> Json:

@@ -146,8 +146,11 @@ class ChunkReader:
                 or choice.get("logprobs")
                 or choice.get("token_ids")
             ):
-                sent = choice | {"delta": rest | {"content": text}}
-                sent |= {"finish_reason": None, "stop_reason": None}
+                sent = choice | {
+                    "delta": rest | {"content": text},
+                    "finish_reason": None,
+                    "stop_reason": None,
+                }
                 yield Delta(reasoning, text, chunk | {"choices": [sent]}, tuple(pieces))
         if whole or not chunk["choices"]:
             counts = chunk["usage"]

@@ -1,6 +1,7 @@
 """What the local backend needs of an engine. `server/engine` gives it vLLM."""
 
 import sys
+from array import array
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Job:
 
     turn: Turn
     mask: Mask
-    tokens: list[int] | None  # None has vLLM render the turn
+    tokens: "array[int] | None"  # None has vLLM render the turn
     hints: Hints
     reader: Callable[[], CallReader] | None  # None leaves calls to vLLM's parser and grammars
     check: InterruptCheck | None = None
@@ -76,6 +77,7 @@ class Engine(Protocol):
     think_tags: tuple[str, str] | None = None
     media_limits: Mapping[str, int] = MappingProxyType({"image": sys.maxsize})  # in one prompt, by kind
     adapters: Collection[str] = ()  # the names of its LoRA adapters
+    weights: Mapping[str, str] = MappingProxyType({})  # a hash of each adapter's
 
     def unrecorded(self) -> AbstractAsyncContextManager[None]:
         """Within it, the engine's own metrics count nothing. No client's request may run meanwhile."""
@@ -103,3 +105,6 @@ class Engine(Protocol):
     async def count(self, job: Job) -> int: ...
 
     async def release(self, tenant: str, conversation: str) -> None: ...
+
+    async def doubt(self, tenant: str, conversation: str) -> None:
+        """Tells the scheduler that the conversation may be over."""

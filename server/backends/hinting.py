@@ -23,7 +23,7 @@ def hints_for(
         tenant=turn.tenant,
         conversation=conversation.id,
         lease=token_hex(8),
-        may_return=bool(turn.tools) and not turn.aside,
+        may_return=bool(turn.tools or turn.session) and not turn.aside,
         rival=conversation.rival,
         breakpoints=[(1 << 30, point.ttl_s) for point in turn.breakpoints[-1:]],
     )

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from warmline.scheduler.hints import Hints
 from warmline.scheduler.leases import TURN_SECONDS
@@ -19,11 +19,12 @@ from warmline.server.backends.idle import IdleWork
 from warmline.server.backends.media import with_usable_media
 from warmline.server.backends.output import Output, Outputs
 from warmline.server.backends.planners import Planners
+from warmline.server.backends.room import Room
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
 from warmline.server.context.health import assess
 from warmline.server.context.sizes import Sizes
-from warmline.server.inspector.snapshot import PromptSnapshot, TokenSpan, snapshot_of
+from warmline.server.inspector.snapshot import PromptSnapshot, snapshot_of
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.policy import NO_CALLS, Mask
 from warmline.server.masking.tables import TableBuilder
@@ -37,7 +38,7 @@ from warmline.server.planner.rewrites import NONE, Rewrites
 from warmline.server.rendering import roles
 from warmline.server.rendering.dropped import dropped
 from warmline.server.rendering.effort import with_known_effort
-from warmline.server.rendering.encoding import Unplannable
+from warmline.server.rendering.encoding import TokenSpan, Unplannable
 from warmline.server.reply import CachedIn, Diagnosis, End, Event, Health, Pending, Report, Start
 from warmline.server.threads import TenantThreads
 from warmline.server.turn import Message, RequestError, Role, Turn
@@ -65,9 +66,11 @@ class LocalBackend:
     ) -> None:
         self._engine, self._config, self._planner, self._compiler = engine, config, planner, compiler
         self._outputs, self._idle = Outputs(engine, compiler, tables), IdleWork()
-        self._planning = Planners(planner, config.planner.ledger_mb << 20) if planner else TenantThreads()
+        self._planners = planner and Planners(planner, config.planner.ledger_mb << 20)
+        self._planning = TenantThreads()
         self.sizes = Sizes(planner.encoder.count) if planner else None
-        self.rewrites = NONE  # that `auto` allows, which the measuring adds to
+        self.rewrites: dict[str, Rewrites] = {}  # that `auto` allows, by adapter; "" is the model itself
+        self.room = Room()
         self.unrecorded = engine.unrecorded
         self.longest = engine.limits.context - 1
         self._shows_tools = planner is None or planner.traits.tools != "not shown"
@@ -80,7 +83,7 @@ class LocalBackend:
             return turn
         images, fetched, broken = {}, dict(turn.fetched), {}
         for url in dict.fromkeys(
-            url for one in turn.history for url in one.urls if url and url not in turn.images
+            url for one in turn.history if one.media for url in one.urls if url and url not in turn.images
         ):
             try:
                 if url not in fetched and (data := await self._engine.fetch(url)):
@@ -127,11 +130,16 @@ class LocalBackend:
             await self._planning.run(turn.tenant, self._diagnose, turn, plan) if turn.compare_with else None
         )
         # It is assessed while the engine works.
-        health = self._planning.of(turn.tenant).submit(self._assess, plan, request.window)
+        health = asyncio.wrap_future(
+            self._planning.of(turn.tenant).submit(self._assess, plan, request.window)
+        )
         proxy = self._engine.proxy(job)
         run.lease, run.has_begun = job.hints.lease, proxy.has_begun
         run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)
-        with self._idle.running((turn.tenant, job.hints.conversation)):
+        with (
+            self._idle.running((turn.tenant, job.hints.conversation)),
+            self.room.running(job.hints, run.tokens or 0),
+        ):
             async with aclosing(await self._engine.start(job, proxy, request.caller.request)) as events:
                 if output.grammar:
                     metrics.MASKS.labels("device" if output.table else "host").inc()
@@ -143,7 +151,7 @@ class LocalBackend:
                         # Recorded before the client hears of the end, since its next turn may follow at once.
                         with request.caller.timeline.step("record"):
                             event = await self._planning.run(
-                                turn.tenant, self._record, request, plan, job, proxy, event, health
+                                turn.tenant, self._record, request, plan, job, proxy, event, await health
                             )
                         assert event.report
                         found = await self._outputs.violations(turn.tenant, output, event)
@@ -165,14 +173,14 @@ class LocalBackend:
         return Job(
             turn=turn if plan else self._as_stock(turn),
             mask=request.mask,
-            tokens=plan.tokens.tolist() if plan else None,
+            tokens=plan.tokens if plan else None,
             hints=hints,
             reader=output.reader,
             check=InterruptCheck(inbox, may_stop) if inbox and may_stop else None,
             table=output.table,
             thoughts=output.thoughts,
             in_thought=output.in_thought,
-            images=plan.images if plan else (),
+            images=plan.images if plan and turn.images else (),
             stops=output.stops,
             trace=request.caller.timeline.headers(),
         )
@@ -204,10 +212,7 @@ class LocalBackend:
         plan, _ = await self._plan(earlier.turn, earlier.mask, counting=True)
         if plan is None or len(plan.tokens) > self.longest:
             return
-        if (
-            len(plan.tokens) - shared_length(plan.tokens, array("I", earlier.tokens or ()))
-            < _WORTH_PREFILLING
-        ):
+        if len(plan.tokens) - shared_length(plan.tokens, earlier.tokens or array("I")) < _WORTH_PREFILLING:
             return
         turn = earlier.turn.as_aside({"cache_salt": earlier.turn.sampling.get("cache_salt")})
         hints = Hints(turn.tenant, earlier.hints.conversation, earlier.hints.lease, may_return=True)
@@ -215,7 +220,7 @@ class LocalBackend:
         job = Job(
             replace(turn, prewarm=True),
             NO_CALLS,
-            plan.tokens.tolist(),
+            plan.tokens,
             hints,
             earlier.reader,
             images=plan.images,
@@ -224,12 +229,12 @@ class LocalBackend:
             (end,) = [event async for event in events if isinstance(event, End)]
         metrics.AHEAD.inc(end.usage.prompt - end.usage.cached)
 
-    async def answer(self, plan: Plan, prefills: asyncio.Semaphore) -> Message:
+    async def answer(self, plan: Plan, prefills: asyncio.Semaphore, adapter: str) -> Message:
         """A short, greedy reply of which nothing is counted or kept. `prefills` is held until it begins."""
         turn, mask, cue = plan.request.turn, plan.request.mask, plan.prompt.pieces[-1].text
         may_think = self._engine.think_tags and self._engine.think_tags[1] not in cue
         sampling = {"temperature": 0, "max_tokens": _ANSWER_TOKENS + _THOUGHT_TOKENS * bool(may_think)}
-        turn = replace(turn.as_aside(sampling), stream=True)
+        turn = replace(turn.as_aside(sampling), stream=True, model=adapter)
         output = await self._outputs.of(turn, mask, cue, bool(plan.view.known))
         job = self._job(GenerationRequest(turn, mask, Caller("", None)), plan, output)
         job = replace(job, hints=replace(job.hints, continues="", is_probe=True, leaves_no_cache=True))
@@ -242,14 +247,22 @@ class LocalBackend:
 
     async def forget(self, tenant: str, conversation: str) -> bool:
         """Releases its leases too. False if the ledger didn't know it."""
-        self._idle.drop((tenant, conversation))
+        self._let_go(tenant, conversation)
         await self._engine.release(tenant, conversation)
         ledger = self._planner and self.planner_of(tenant).ledger
         return bool(ledger and await self._planning.run(tenant, ledger.forget, conversation))
 
+    async def doubt(self, tenant: str, conversation: str) -> None:
+        self._let_go(tenant, conversation)
+        await self._engine.doubt(tenant, conversation)
+
+    def _let_go(self, tenant: str, conversation: str) -> None:
+        self._idle.drop((tenant, conversation))
+        self.room.forget(tenant, conversation)
+
     def planner_of(self, tenant: str) -> Planner:
-        assert isinstance(self._planning, Planners)
-        return self._planning.planner(tenant)
+        assert self._planners
+        return self._planners.planner(tenant)
 
     def interjecting_role(self, turn: Turn) -> Role:
         """At a user's message some templates drop the reasoning before it, and so lose the cache."""
@@ -272,8 +285,7 @@ class LocalBackend:
 
     def draft(self, turn: Turn, mask: Mask) -> Plan:
         """A plan of any length, from which nothing is learned. It blocks, so it is not for the event loop."""
-        planner, thread = self.planner_of(turn.tenant), self._planning.of(turn.tenant)
-        return thread.submit(planner.plan, turn, mask, self._measured(turn), counting=True).result()
+        return self.planner_of(turn.tenant).plan(turn, mask, self._measured(turn), counting=True)
 
     async def _plan(
         self, turn: Turn, mask: Mask, counting: bool = False
@@ -283,9 +295,9 @@ class LocalBackend:
         if field := next(filter(turn.sampling.get, _OWN_PROMPT), None):
             return None, _plainly(turn, field)
         try:
-            planner = self.planner_of(turn.tenant)
+            make = partial(self.planner_of(turn.tenant).plan, counting=counting)
             plan = await self._planning.run(
-                turn.tenant, partial(planner.plan, counting=counting), turn, mask, self._measured(turn)
+                turn.tenant, make, turn, mask, self._measured(turn), queue=turn.queue
             )
             return plan, (*plan.request.turn.changes, *plan.changes)
         except Unplannable as place:
@@ -298,8 +310,10 @@ class LocalBackend:
             return None, _plainly(turn, "planner")
 
     def _measured(self, turn: Turn) -> Rewrites:
-        """An adapter is another model than the one that was measured."""
-        return NONE if turn.model in self._engine.adapters else self.rewrites
+        """An adapter is another model, and so is one with new weights under the same name."""
+        if turn.model not in self._engine.adapters:
+            return self.rewrites.get("", NONE)
+        return replace(self.rewrites.get(turn.model, NONE), weights=self._engine.weights.get(turn.model, ""))
 
     def _as_stock(self, turn: Turn) -> Turn:
         if self._planner is None:
@@ -325,12 +339,22 @@ class LocalBackend:
             (*plan.request.head.system, *briefed, *plan.request.history),
             plan.view.known.values(),
         )
-        return assess(messages, tools, len(plan.tokens), window or self.longest, self.sizes)
+        try:
+            return assess(messages, tools, len(plan.tokens), window or self.longest, self.sizes)
+        except Exception:  # a fault of ours costs no answer
+            logger.exception("Assessing a turn failed")
+            return None
 
     def _record(
-        self, request: GenerationRequest, plan: Plan | None, job: Job, made: Generation, end: End, health: Any
+        self,
+        request: GenerationRequest,
+        plan: Plan | None,
+        job: Job,
+        made: Generation,
+        end: End,
+        health: Health | None,
     ) -> End:
-        """Tells the ledger and the inspector of a run, and adds its report. `health` is a future."""
+        """Tells the ledger and the inspector of a run, and adds its report."""
         run, is_shown = request.run, self._config.inspector.prompts
         planner = self._planner and self.planner_of(job.turn.tenant)
         ram, disk = made.loaded
@@ -358,8 +382,8 @@ class LocalBackend:
                 planner.ledger.forget(job.hints.conversation)
             lease_s = TURN_SECONDS if job.hints.may_return else 0
             planner.record(plan, run.lease, request.caller.reply_id, replies, end.usage.cached, lease_s)
-            cast(Planners, self._planning).balance()
-            report = replace(report, context=health.result())
+            cast(Planners, self._planners).balance()
+            report = replace(report, context=health)
             if is_shown:
                 diff = difference(plan, report.miss, planner.encoder.decode)
                 run.snapshot = snapshot_of(plan, job.turn.briefing.text, diff)

@@ -22,7 +22,7 @@ def with_usable_media(turn: Turn, limits: Mapping[str, int], broken: Mapping[str
             return part
         return {"type": "text", "text": f"[{kind} left out: this model can't read it]"}
 
-    for at, message in reversed([*enumerate(messages)]):
+    for at, message in [pair for pair in enumerate(messages) if pair[1].media][::-1]:
         urls = list(message.urls)
         parts = [part if "text" in part else usable(part, urls.pop()) for part in reversed(message.media)][
             ::-1

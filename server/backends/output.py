@@ -49,7 +49,7 @@ class Output:
 class Outputs:
     """The maker of each run's `Output`.
 
-    Each tenant has a compiler and a thread, so a hard schema delays no plan and no other tenant.
+    Each tenant has a compiler and threads, so a hard schema delays no other request.
     """
 
     def __init__(self, engine: Engine, compiler: MaskCompiler | None, tables: TableBuilder | None) -> None:

@@ -1,16 +1,14 @@
-"""A planner and a thread for each tenant, so that none reads another's ledger or waits for its plans."""
+"""A planner for each tenant, so that none reads another's ledger."""
 
 import threading
 
 from warmline.server.planner.planner import Planner
-from warmline.server.threads import TenantThreads
 
 
-class Planners(TenantThreads):
-    """The tenants' planners, whose ledgers share one budget of memory. Use each on its tenant's thread."""
+class Planners:
+    """The tenants' planners, whose ledgers share one budget of memory."""
 
     def __init__(self, first: Planner, limit_bytes: int) -> None:
-        super().__init__()
         self._first, self._limit, self._lock = first, limit_bytes, threading.Lock()
         self._planners: dict[str, Planner] = {}
 
@@ -27,4 +25,4 @@ class Planners(TenantThreads):
         if (excess := sum(used.values()) - self._limit) > 0:
             largest = max(used, key=used.__getitem__)
             kept = max(used[largest] - excess, self._limit // len(used))
-            self.of(largest).submit(self.planner(largest).ledger.trim, kept)
+            self.planner(largest).ledger.trim(kept)

@@ -6,7 +6,7 @@ import numpy as np
 
 from warmline.server.context.sizes import Sizes
 from warmline.server.reply import Composition, Health
-from warmline.server.turn import Message, Tool
+from warmline.server.turn import INSTRUCTING, Message, Tool
 
 DECISIONS = 5
 _RARE = 3  # a word that is in more of the other messages than this points at none of them
@@ -25,11 +25,11 @@ def assess(
     messages: Sequence[Message], tools: Collection[Tool], tokens: int, window: int, sizes: Sizes
 ) -> Health:
     """`tokens` is the prompt's exact length. Its parts are counted outside the template, so they are near."""
-    instructions = sizes.total(message for message in messages if message.instructs and not message.change)
+    instructions = sizes.total([one for one in messages if one.role in INSTRUCTING and not one.change])
     instructions = min(instructions, tokens)
     defined = min(sum(sizes.tool(tool).tokens for tool in tools), tokens - instructions)
     rest = tokens - instructions - defined
-    material = min(sizes.total(message for message in messages if message.role == "tool"), rest)
+    material = min(sizes.total([one for one in messages if one.role == "tool"]), rest)
     warnings = {}
     if defined > _TOOLS_SHARE * window:
         warnings["tools_share"] = f"tools take {defined / window:.1%} of the window, over {_TOOLS_SHARE:.0%}"
@@ -62,16 +62,17 @@ def _stale_tokens(messages: Sequence[Message], tools: Collection[Tool], sizes: S
     called = {call.name for decision in decisions for call in decision.calls}
     stale = sum(sizes.tool(tool).tokens for tool in tools if tool.name not in called)
     request = next((message for message in reversed(messages) if message.role == "user"), None)
-    earlier = [
-        sizes.message(message)
-        for message in messages[: replies[0]]
-        if message is not request and (message.change or not message.instructs)
-    ]
-    if not earlier:
+    before = (one for one in messages[: replies[0]] if one.change or one.role not in INSTRUCTING)
+    if not (earlier := sizes.messages([one for one in before if one is not request])):
         return stale
-    words = np.concatenate([profile.words for profile in earlier])
-    owners = np.repeat(np.arange(len(earlier)), [len(profile.words) for profile in earlier])
-    used = np.isin(words, np.concatenate([sizes.message(decision).words for decision in decisions]))
+    parts = [profile.words for profile in earlier]
+    words, said = np.concatenate(parts), np.concatenate([one.words for one in sizes.messages(decisions)])
+    # A table of the hashes' last bits rules out most words far faster than `isin` does.
+    table = np.zeros(1 << 16, bool)
+    table[said.astype(np.uint16)] = True
+    used = np.flatnonzero(table[words.astype(np.uint16)])
+    used = used[np.isin(words[used], said)]
+    owners = np.searchsorted(np.cumsum([*map(len, parts)]), used, "right")
     _, kinds, counts = np.unique(words[used], return_inverse=True, return_counts=True)
-    quoted = set(owners[used][counts[kinds] <= _RARE].tolist())
-    return stale + sum(profile.tokens for index, profile in enumerate(earlier) if index not in quoted)
+    quoted = set(owners[counts[kinds] <= _RARE].tolist())
+    return stale + sum([one.tokens for one in earlier]) - sum(earlier[index].tokens for index in quoted)

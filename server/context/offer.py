@@ -15,7 +15,7 @@ _FORMS = ("response_format", "structured_outputs", "use_beam_search")
 def with_window(turn: Turn, window: Sequence[Message]) -> Turn:
     """Each kind of change is listed once, at its latest place."""
     latest = {cast(ChangeKind, message.change): message.where for message in window if message.change}
-    places = {message.where: index for index, message in enumerate(window)}
+    places = {message.where: index for index, message in enumerate(window if turn.breakpoints else ())}
 
     def moved(mark: Breakpoint) -> Breakpoint:
         """It stays with its message, or with the nearest one before that is still there."""

@@ -22,8 +22,9 @@ def cleared(messages: Sequence[Message], keep: int | None, sizes: Sizes) -> Sequ
 
 
 def tally(messages: Sequence[Message]) -> Cleared:
-    turns = _turns(messages, lambda message: message.change == ChangeKind.REASONING_CLEARED)
-    return Cleared(len(turns), sum(messages[index].saved for turn in turns for index in turn))
+    changed = [one for one in messages if one.change or one.role == "user"]
+    turns = _turns(changed, lambda message: message.change == ChangeKind.REASONING_CLEARED)
+    return Cleared(len(turns), sum(changed[index].saved for turn in turns for index in turn))
 
 
 def _turns(messages: Sequence[Message], wanted: Callable[[Message], bool]) -> list[list[int]]:

@@ -44,7 +44,7 @@ class Question:
 class Window:
     """One request's history as the model sees it, with the cuts made so far.
 
-    Its methods block, and are for the store's thread. No reference is shown before its text is stored.
+    Its methods block, and are for the store's threads. No reference is shown before its text is stored.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Window:
         self._summary_is_owed = bool(budget.summarising and budget.summarising.now)
         self.was_cut = False  # since the model last ran, and in a part that it had seen
         self.handed_over: tuple[Message, ...] = ()  # a history for the client to send from now on
-        self.messages = turn.history
+        self.messages, self.queue = turn.history, turn.queue
 
     @property
     def is_plain(self) -> bool:

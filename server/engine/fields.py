@@ -12,8 +12,11 @@ MAX_CHOICES = 128
 _TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 
 
-def confined(body: Json, tenant: str, is_trusted: bool = False) -> Json:
-    """A client's `cache_salt` can divide its tenant's cache, and never leave it."""
+def confined(body: Json, tenant: str, is_trusted: bool = False, weights: str = "") -> Json:
+    """A client's `cache_salt` can divide its tenant's cache, and never leave it.
+
+    `weights` is the hash of an adapter. vLLM keys its blocks by name and path, which new weights may keep.
+    """
     body = dict(body)
     if not isinstance(salt := body.get("cache_salt"), str | None):
         raise RequestError("cache_salt: it must be a string", "cache_salt")
@@ -23,9 +26,9 @@ def confined(body: Json, tenant: str, is_trusted: bool = False) -> Json:
         body["vllm_xargs"] = without(extra, *_TRANSFERS)
     if isinstance(transfer := body.get("kv_transfer_params"), dict):  # a planned prompt travels there
         body["kv_transfer_params"] = without(transfer, "prompt_token_ids", "prompt_features")
-    if not tenant:
-        return body
-    return (body if is_trusted else without(body, *_TRANSFERS)) | {"cache_salt": _own(tenant, salt or "")}
+    if tenant or weights:
+        body["cache_salt"] = _own(weights + tenant, salt or "")
+    return without(body, *_TRANSFERS) if tenant and not is_trusted else body
 
 
 def confined_part(part: Json, tenant: str) -> Json:

@@ -16,9 +16,12 @@ _FLAGS = ("load_format", "quantization", "kv_cache_dtype", "hf_overrides")  # th
 
 
 def verdicts_path(
-    data_dir: Path, model: CheckedModel, args: Namespace, settings: PlannerSettings
+    data_dir: Path, model: CheckedModel, args: Namespace, settings: PlannerSettings, adapter: str = ""
 ) -> Path | None:
-    """None if the weights aren't in files on this machine. Nothing could then tell new ones from old."""
+    """None if the weights aren't in files on this machine. Nothing could then tell new ones from old.
+
+    `adapter` is the hash of one.
+    """
     files = model_files(args.model, args.download_dir, args.revision, args.load_format == "dummy")
     planner = model.planner(
         Limits(1 << 20, 1), PlannerSettings(notes=settings.notes), lambda: datetime(2026, 1, 1)
@@ -26,5 +29,5 @@ def verdicts_path(
     if planner is None or not files:
         return None
     parts = (sample for file in files for sample in samples(file))
-    flags = (repr(getattr(args, flag)) for flag in _FLAGS)
+    flags = [*(repr(getattr(args, flag)) for flag in _FLAGS), *filter(None, [adapter])]
     return path_of(data_dir, digest(*parts, *flags, model.renderer.source, fingerprint_of(planner)).hex())

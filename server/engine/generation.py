@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
@@ -19,11 +18,12 @@ from vllm.parser import ParserManager
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from warmline.scheduler.hints import release_signal
+from warmline.scheduler.hints import DOUBT, RELEASE
 from warmline.server.backends import engine
 from warmline.server.backends.chunks import ChunkReader
 from warmline.server.backends.engine import Job, PromptMismatch
 from warmline.server.config import describe
+from warmline.server.engine import stream
 from warmline.server.engine.fields import confined, confined_part
 from warmline.server.engine.images import Images
 from warmline.server.engine.links import Links
@@ -38,6 +38,7 @@ from warmline.server.turn import Image, Json, RequestError, Turn
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _HANDED = 16  # of a planned prompt's last tokens, for a handler that has no parser to read it
+_OF_THE_PROMPT = ("use_beam_search", "routed_experts_prompt_start", "prompt_logprob_start")
 _BANS = ("min_tokens", "bad_words", "allowed_token_ids")
 
 
@@ -53,6 +54,7 @@ class VllmEngine(engine.Engine):
         self.trusted: Collection[str] = ()  # tenants whose requests may name blocks to transfer
         tokenizer, processor = handler.renderer.tokenizer, handler.renderer.mm_processor
         self.adapters = handler.models.lora_requests
+        self.weights: dict[str, str] = {}
         self.media_limits = dict(processor.info.allowed_mm_limits) if processor else {}
         # We say "none" wherever the calls are ours to read, so our routes do what this flag asks for.
         self._handler = handler = copy.copy(handler)
@@ -95,19 +97,25 @@ class VllmEngine(engine.Engine):
         with as_request_errors():
             if self.images and job.tokens and job.images:
                 images = [(at, job.turn.fetched.get(url, url), image) for at, url, image in job.images]
-                proxy.with_images = await self.images.prompt(job.tokens, images)
-                proxy.with_pixels = partial(self.images.prompt, job.tokens, images, whole=True)
+                proxy.with_images = await self.images.prompt(job.tokens.tolist(), images)
+                proxy.with_pixels = partial(self.images.prompt, job.tokens.tolist(), images, whole=True)
             proxy.in_thought, proxy.stops, handler = job.in_thought, job.stops, self._handler_for(job, proxy)
             proxy.trace = job.trace
             request = self._request(await self._within_window(job))
-            if job.tokens and handler.parser_cls is None and not request.use_beam_search:
-                proxy.handed = request.kv_transfer_params["prompt_token_ids"] = job.tokens[-_HANDED:]
+            if job.tokens is not None:
+                is_read = handler.parser_cls or any(getattr(request, name, None) for name in _OF_THE_PROMPT)
+                proxy.handed = job.tokens[0 if is_read else -_HANDED :].tolist()
+                request.kv_transfer_params = (request.kv_transfer_params or {}) | {
+                    "prompt_token_ids": proxy.handed
+                }
+            if is_direct := job.turn.stream and stream.is_plain(handler, request):
+                handler.chat_completion_stream_generator = partial(stream.direct, copy.copy(handler))
             with _blaming_fields(job):
                 result = await handler.create_chat_completion(request, http_request)
                 if (task := asyncio.current_task()) and task.cancelling():  # vLLM makes an error of that
                     raise asyncio.CancelledError
                 _checked(result)
-        return self._events(job, result, proxy)
+        return self._events(job, result if is_direct or not job.turn.stream else stream.parsed(result), proxy)
 
     async def _within_window(self, job: Job) -> Job:
         """Clients ask for as many tokens as their vendor's model gives, and vLLM would refuse that."""
@@ -129,7 +137,10 @@ class VllmEngine(engine.Engine):
         return len(prompt["prompt_token_ids"])
 
     async def release(self, tenant: str, conversation: str) -> None:
-        await tell_schedulers(self._handler.engine_client, release_signal(tenant, conversation))
+        await tell_schedulers(self._handler.engine_client, f"{RELEASE}{tenant}:{conversation}")
+
+    async def doubt(self, tenant: str, conversation: str) -> None:
+        await tell_schedulers(self._handler.engine_client, f"{DOUBT}{tenant}:{conversation}")
 
     def _handler_for(self, job: Job, proxy: EngineProxy) -> Any:
         """A shallow copy for this request; the handler keeps no state of its own."""
@@ -147,7 +158,7 @@ class VllmEngine(engine.Engine):
     def _request(self, job: Job) -> Any:
         turn = job.turn
         given = {key: value for key, value in turn.sampling.items() if value is not None}
-        body = confined(given, turn.tenant, turn.tenant in self.trusted)
+        body = confined(given, turn.tenant, turn.tenant in self.trusted, self.weights.get(turn.model, ""))
         body |= {"model": turn.model or None, "stream": turn.stream}
         body["chat_template_kwargs"] = None if self._is_mistral else dict(turn.template_options)
         if turn.stream:
@@ -177,10 +188,7 @@ class VllmEngine(engine.Engine):
             body["tools"] = [tool.definition() for tool in (job.mask.tools if is_narrowed else turn.tools)]
             body["tool_choice"] = _stock_choice(job.mask) if self.parses_calls and not job.reader else "none"
             body["parallel_tool_calls"] = job.mask.max_calls > 1
-        request = ChatCompletionRequest.model_validate(body)
-        if job.tokens is not None:
-            request.kv_transfer_params = (request.kv_transfer_params or {}) | {"prompt_token_ids": job.tokens}
-        return request
+        return ChatCompletionRequest.model_validate(body)
 
     async def _events(self, job: Job, result: Any, proxy: EngineProxy) -> AsyncGenerator[Event, None]:
         shows_reasoning = job.turn.sampling.get("include_reasoning") is not False
@@ -189,13 +197,11 @@ class VllmEngine(engine.Engine):
             for event in chunks.add(result.model_dump(), proxy.usage):
                 yield self._placed(event, job)
             return
-        async with aclosing(result):
-            async for line in result:
-                if line.startswith("data: {"):
-                    chunk = from_json(line[6:])
+        with as_request_errors(), _blaming_fields(job):
+            async with aclosing(result):
+                async for chunk in result:
                     if "error" in chunk:
-                        with _blaming_fields(job):
-                            raise _refusal(chunk["error"])
+                        raise _refusal(chunk["error"])
                     for event in chunks.add(chunk, proxy.usage):
                         yield self._placed(event, job)
 

@@ -31,7 +31,9 @@ async def completions(request: Request) -> Response:
 async def complete(body: Json, tenant: str, request: Request) -> Response:
     """vLLM's own `/v1/completions`, in the tenant's cache."""
     with as_request_errors():
+        state = request.app.state
+        weights = state.adapters.weights.get(str(body.get("model")), "")
         asked = CompletionRequest.model_validate(
-            confined(body, tenant, tenant in request.app.state.tenants.trusted)
+            confined(body, tenant, tenant in state.tenants.trusted, weights)
         )
         return await create_completion(asked, request) or Response(status_code=CLIENT_LEFT)

@@ -272,6 +272,7 @@ async def _run(args: Namespace, expect_plugin: bool) -> "SelfTestError | None":
     from vllm.entrypoints.launchers.api_server.entry import run_server
     from vllm.plugins import load_endpoint_plugins
 
+    from warmline.server.engine.connections import OPTIONS
     from warmline.server.engine.selftest import SelfTestError
 
     # vLLM logs a plugin that fails and goes on, which would leave a stock server that looks healthy.
@@ -282,8 +283,7 @@ async def _run(args: Namespace, expect_plugin: bool) -> "SelfTestError | None":
             "warmline: vLLM did not load Warmline's plugin. Is the package installed? See the log above."
         )
     try:
-        # httptools drops the body of a request that offers an upgrade, as Java's client does to HTTP/2.
-        await run_server(args, **({"http": "h11"} if expect_plugin else {}))
+        await run_server(args, **(OPTIONS if expect_plugin else {}))
     except SelfTestError as error:
         return error
     return None

@@ -1,5 +1,6 @@
 """The endpoint plugin that vLLM loads: it puts our routes in place of vLLM's and builds the service."""
 
+import asyncio
 import atexit
 import logging
 import sys
@@ -17,11 +18,19 @@ from warmline.kernels.vocabulary import Vocabulary
 from warmline.scheduler import versions
 from warmline.scheduler.gauges import read_gauges
 from warmline.server import metrics
-from warmline.server.api import conversations, inspection, models, routes, storage
+from warmline.server.api import (
+    conversation_routes,
+    conversations,
+    inspection,
+    models,
+    routes,
+    socket,
+    storage,
+)
 from warmline.server.api.hosts import Hosts
 from warmline.server.backends.local import LocalBackend
 from warmline.server.config import Config, PlannerSettings
-from warmline.server.engine import http
+from warmline.server.engine import adapters, http
 from warmline.server.engine.fingerprint import verdicts_path
 from warmline.server.engine.generation import VllmEngine
 from warmline.server.engine.images import Images
@@ -56,7 +65,17 @@ class Plugin:
     required_tasks = ("generate",)
 
     def attach_router(self, app: FastAPI) -> None:
-        for module in (routes, http, models, conversations, storage, inspection):
+        for module in (
+            routes,
+            socket,
+            http,
+            models,
+            conversation_routes,
+            conversations,
+            storage,
+            inspection,
+            adapters,
+        ):
             app.include_router(module.router)
         app.include_router(APIRouter(lifespan=app.state.args.warmline_drain.lifespan))
 
@@ -93,7 +112,15 @@ class Plugin:
 
         store, workspaces, state.responses, state.recorder = args.warmline_files
         local = LocalBackend(engine, config, planner, compiler, tables)
-        state.measuring = await _measuring(local, model, engine.limits, args)
+        state.measuring = Measuring(local, current_platform.is_cpu())
+        measure = partial(_measure, state.measuring, model, engine.limits, args)
+        await measure("", "")
+        state.adapters = adapters.Adapters(handler.models, engine.weights, state.measuring, measure)
+        await state.adapters.adopt()
+        in_ram = int(read_gauges(args.warmline_gauges)["ram_tier_tokens"])
+        state.room = partial(local.room.share, vllm_config.cache_config.kv_cache_size_tokens, in_ram)
+        metrics.ROOM.set_function(state.room)
+        state.stopping = asyncio.Event()
         state.warmline = Service(local, config, store, workspaces)
         if config.disk.size_gib and planner:
             saved = SavedTurns(args.warmline_disk / "turns", config.disk.turn_bytes, _stamp(model, args))
@@ -116,18 +143,19 @@ class Plugin:
         logging.getLogger("uvicorn.access").addFilter(_without_query)
 
 
-async def _measuring(local: LocalBackend, model: CheckedModel, limits: Limits, args: Namespace) -> Measuring:
-    """A GPU is measured before the port opens, and a CPU while it is idle."""
+async def _measure(
+    measuring: Measuring, model: CheckedModel, limits: Limits, args: Namespace, adapter: str, weights: str
+) -> None:
+    """A GPU is measured before the port opens. A CPU and an adapter are measured while it is idle."""
     config: Config = args.warmline
-    path = verdicts_path(args.warmline_data, model, args, config.planner)
-    known = (path and load(path)) or Verdicts(model=args.model)
+    path = await asyncio.to_thread(verdicts_path, args.warmline_data, model, args, config.planner, weights)
+    known = (path and load(path)) or Verdicts(model=adapter or args.model)
     planner = model.planner(replace(limits, cache=None), PlannerSettings(notes=config.planner.notes))
     if planner is None:
         known = Verdicts(verdicts=dict.fromkeys(Rewrite, judged([], reason="its prompts can't be planned")))
-    measuring = Measuring(local, known, current_platform.is_cpu())
+    measuring.adopt(known, adapter)
     if planner and config.prefix == "auto" and not known.measured:
-        await measuring.start(planner, path, 0 if current_platform.is_cpu() else _START_S)
-    return measuring
+        await measuring.start(planner, path, 0 if adapter or current_platform.is_cpu() else _START_S, adapter)
 
 
 def _without_query(record: logging.LogRecord) -> bool:

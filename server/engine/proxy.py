@@ -1,7 +1,9 @@
 """Stands in for the engine in one request: sends the hints in, notes what comes out, and can stop it."""
 
+import logging
 import math
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
@@ -10,8 +12,9 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine import EngineCoreRequest, EngineCoreRequestType
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.kv_hints.protocol import KvHintAction, KvHintsEnvelope
 
@@ -25,6 +28,12 @@ from warmline.server.reply import Usage
 from warmline.server.turn import Json
 
 _SEED = 16  # tokens of a prompt's end, which decide how the reply's first is spelled
+_CARRIED = ("lora_request", "trace_headers", "priority", "data_parallel_rank", "session_id", "kv_hints")
+
+# vLLM takes a request that is already made, but would rather make it itself.
+logging.getLogger("vllm.v1.engine.async_llm").addFilter(
+    lambda record: not str(record.msg).startswith("Passing EngineCoreRequest")
+)
 
 
 class EngineProxy(Generation):
@@ -36,7 +45,7 @@ class EngineProxy(Generation):
         hints: Hints,
         ranks: Ranks | None,
         check: InterruptCheck | None,
-        planned: list[int] | None = None,
+        planned: "array[int] | None" = None,
         table: bytes | None = None,
     ) -> None:
         """`table` is the packed grammar, if the mask is enforced on the device."""
@@ -44,7 +53,7 @@ class EngineProxy(Generation):
         self._planned, self._table = planned, table
         self.with_images: Any = None  # the prompt, if it has any; the handler then has only its tokens
         self.with_pixels: Callable[[], Awaitable[Any]] | None = None  # makes it with every image's data
-        self.handed: list[int] | None = None  # the part of a planned prompt that the handler got, if not all
+        self.handed: list[int] = []  # the part of a planned prompt that the handler got
         self.in_thought: bool | None = None  # as in `Job`
         self.stops: StopStrings | None = None
         self.trace: Mapping[str, str] | None = None
@@ -62,41 +71,52 @@ class EngineProxy(Generation):
         return bool(self.generated) or any(not state.is_prefilling for state in self._states())
 
     def generate(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
-        if self.with_images:
-            prompt = self.with_images | {key: prompt[key] for key in ("cache_salt",) if key in prompt}
-        if self.trace and self._client.observability_config.otlp_traces_endpoint:
-            options["trace_headers"] = self.trace
+        """vLLM checks a request when its stream is first read, which is too late for a 400. So this does."""
+        request_id = self._request_id = f"{request_id}-{self._hints.lease}"  # two clients' ids may clash
+        action = KvHintAction(request_id, ACTION, "1", vars(self._hints))
+        options["kv_hints"] = KvHintsEnvelope("0.1", request_id, [action])
+        is_traced = self._client.observability_config.otlp_traces_endpoint
+        options["trace_headers"] = (self.trace or options.get("trace_headers")) if is_traced else None
         if self.in_thought is not None:  # vLLM's own grammars begin after the thought
             options["reasoning_ended"] = not self.in_thought
-        given, prompt = (
-            prompt,
-            prompt if self._planned is None else self._whole(prompt, params, self._planned),
+        if self._planned is not None:
+            self._fit(prompt, params, self._planned)
+        if self.with_images:
+            prompt = self.with_images | {key: prompt[key] for key in ("cache_salt",) if key in prompt}
+        if self._table:
+            params.extra_args = (params.extra_args or {}) | {TABLE: self._table, MARKERS: self._hints.markers}
+        detokenizer, carried = (
+            self._detokenizer(params),
+            {key: options[key] for key in _CARRIED if key in options},
         )
-        if params.output_kind == RequestOutputKind.DELTA:
-            # vLLM checks a request when its stream is first read, which is too late for a 400.
-            checked = {key: options.get(key) for key in ("lora_request", "data_parallel_rank")}
-            self._client.input_processor.process_inputs(
-                request_id, given, deepcopy(params), ("generate",), **checked
-            )
-        return self._outputs(prompt, params, request_id, **options)
+        made = partial(self._client.input_processor.process_inputs, supported_tasks=("generate",), **carried)
+        if self._planned and not self.with_images:
+            prompt = self._whole(made(request_id, prompt, params), self._planned)
+            params = prompt.sampling_params
+        elif params.output_kind == RequestOutputKind.DELTA:
+            made(request_id, prompt, deepcopy(params))
+        return self._outputs(prompt, params, detokenizer, **options)
 
-    def _whole(self, prompt: Any, params: Any, planned: list[int]) -> Any:
-        """The handler checks each token that it gets in Python, so it may have got only the last ones."""
-        expected = planned if self.with_images else self.handed or planned
-        if (given := prompt.get("prompt_token_ids")) != expected:
-            raise PromptMismatch(
-                f"{len(expected)} tokens were planned, and vLLM made {len(given or ())} others"
-            )
+    def _fit(self, prompt: Any, params: Any, planned: "array[int]") -> None:
+        expected = planned.tolist() if self.with_images else self.handed
+        if (given := (self.with_images or prompt).get("prompt_token_ids") or []) != expected:
+            raise PromptMismatch(f"{len(expected)} tokens were planned, and vLLM made {len(given)} others")
         if (room := self._client.model_config.max_model_len - len(planned)) < params.max_tokens:
             params.max_tokens, params.min_tokens = room, min(params.min_tokens, room)
-        return prompt if expected is planned else prompt | {"prompt_token_ids": planned}
+
+    def _whole(self, request: Any, planned: "array[int]") -> Any:
+        """vLLM checks each token that it gets in Python, so it may have got only the last ones."""
+        if len(request.prompt_token_ids) < len(planned):
+            self._client.renderer.validate_token_ids([int(np.asarray(planned).max())])
+            request.prompt_token_ids = planned.tolist()
+        return request
 
     def _detokenizer(self, params: Any) -> Any:
         """In place of vLLM's own, where that would decode the whole prompt before the first token."""
         has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
         if not (versions.DECODES_PROMPTS and self._planned) or params.stop or params.n > 1 or has_logprobs:
             return None
-        params.detokenize, tail = False, self._planned[-_SEED:]
+        params.detokenize, tail = False, self._planned[-_SEED:].tolist()
         request = SimpleNamespace(
             request_id=self._request_id, sampling_params=params, prompt_token_ids=tail, prompt_embeds=None
         )
@@ -108,15 +128,10 @@ class EngineProxy(Generation):
 
         return resending(run, prompt, self.with_pixels) if self.with_pixels else run(prompt)
 
-    async def _outputs(self, prompt: Any, params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
-        payload, sent = vars(self._hints), time.monotonic()
-        request_id = self._request_id = f"{request_id}-{self._hints.lease}"  # two clients' ids may clash
-        action = KvHintAction(request_id, ACTION, "1", payload)
-        options["kv_hints"] = KvHintsEnvelope("0.1", request_id, [action])
-        if self._table:
-            params.extra_args = (params.extra_args or {}) | {TABLE: self._table, MARKERS: self._hints.markers}
-        in_deltas, check = params.output_kind == RequestOutputKind.DELTA, self._check
-        detokenizer = self._detokenizer(params)
+    async def _outputs(
+        self, prompt: Any, params: Any, detokenizer: Any, **options: Any
+    ) -> AsyncIterator[Any]:
+        in_deltas, check, sent = params.output_kind == RequestOutputKind.DELTA, self._check, time.monotonic()
         if self.stops and not in_deltas:
             self._watch(params)
         if check and not in_deltas:
@@ -124,7 +139,9 @@ class EngineProxy(Generation):
             if check.inbox.waiting:
                 check.inbox.on_message()
         with self._rank(options.get("data_parallel_rank")) as options["data_parallel_rank"]:
-            async with aclosing(self._generate(prompt, params, request_id, **options)) as outputs:
+            if isinstance(prompt, EngineCoreRequest):
+                prompt.data_parallel_rank = options["data_parallel_rank"]
+            async with aclosing(self._generate(prompt, params, self._request_id, **options)) as outputs:
                 async for output in outputs:
                     if not self.generated:
                         self.usage, self.prompt = _usage(output), output.prompt_token_ids or ()

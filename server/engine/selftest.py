@@ -112,7 +112,7 @@ class SelfTest:
         said = (Message("user", ("One?",)), Message("assistant", ("Two.",)), Message("user", ("Three?",)))
         turn = Turn(said, tenant=TENANT, sampling={"max_tokens": 1})
         try:
-            tokens = self.planner.plan(turn, NO_CALLS, counting=True).tokens.tolist()
+            tokens = self.planner.plan(turn, NO_CALLS, counting=True).tokens
         except RequestError:  # by a template that demands more than this
             return False
         if len(tokens) >= self.engine.limits.context:
@@ -122,7 +122,7 @@ class SelfTest:
         proxy = self.engine.proxy(job)
         async for _ in await self.engine.start(job, proxy, None):
             pass
-        if proxy.report.get("prompt") != tokens:
+        if proxy.report.get("prompt") != tokens.tolist():
             raise Failed("the scheduler did not report the planned tokens")
         return True
 

@@ -12,7 +12,7 @@ from typing import Any
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from warmline.scheduler.hints import EMPTY, Hints, release_signal
+from warmline.scheduler.hints import EMPTY, RELEASE, Hints
 from warmline.server.engine.proxy import EngineProxy, tell_schedulers
 from warmline.server.turn import Json
 
@@ -76,7 +76,7 @@ class WarmRuns:
                     raise
             finally:
                 while self._used:
-                    await tell_schedulers(self._client, release_signal(TENANT, self._used.pop().conversation))
+                    await tell_schedulers(self._client, f"{RELEASE}{TENANT}:{self._used.pop().conversation}")
         return False
 
     async def _answers(self, prompt: list[int]) -> bool:

@@ -10,10 +10,11 @@ from secrets import token_hex
 from warmline.server.config import InspectorSettings
 from warmline.server.inspector.failures import Failure
 from warmline.server.inspector.run import Run
-from warmline.server.inspector.snapshot import Mark, TokenSpan
+from warmline.server.inspector.snapshot import Mark
 from warmline.server.masking.policy import Mask
 from warmline.server.memory import Chain, Charge, Meter, rechain
 from warmline.server.planner.difference import Difference
+from warmline.server.rendering.encoding import TokenSpan
 from warmline.server.reply import End, Report, Usage
 from warmline.server.timeline import Wait
 from warmline.server.turn import Json, Turn

@@ -1,6 +1,6 @@
 """The tokens that the model saw in one turn, and where the server had changed them."""
 
-from array import array
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,19 +16,13 @@ from warmline.server.planner.difference import Difference
 from warmline.server.planner.plan import Plan
 from warmline.server.planner.view import Head
 from warmline.server.rendering.codec import BREAK
+from warmline.server.rendering.encoding import TokenSpan
+from warmline.server.rendering.prompt import SpanKey
 from warmline.server.turn import Json, digest
 
 Decode = Callable[[Sequence[int]], str]
 
 _LINES = 256  # conversations under one head whose marks are at hand
-
-
-class TokenSpan(NamedTuple):
-    """Consecutive tokens of a prompt, which turns can share."""
-
-    tokens: "array[int]"
-    generated: str = ""  # as in `Piece`
-    size: int = 0  # characters that the renderer wrote for them
 
 
 class Mark(NamedTuple):
@@ -52,48 +46,46 @@ class PromptSnapshot:
 class _Found(NamedTuple):
     """The marks of one turn's changes, and a hash of its text through the last of them."""
 
-    changes: list[tuple[tuple[str, int | str], Change]]
-    marks: list[Mark]
+    marks: dict[tuple[SpanKey, Change], Mark | None]
+    end: int
     text: bytes
 
 
 _FOUND: WeakKeyDictionary[Head, LRUCache[str, _Found]] = WeakKeyDictionary()  # a head is one tenant's
+_LOCK = threading.Lock()
 
 
 def snapshot_of(plan: Plan, briefing: str, difference: Difference | None) -> PromptSnapshot:
-    texts = [one.text.replace(BREAK, "") for one in plan.prompt.pieces]
-    spans = [
-        TokenSpan(one.tokens, one.generated, len(text))
-        for one, text in zip(plan.prompt.pieces, texts, strict=True)
-    ]
     changes = list(_changes(plan))
-    return PromptSnapshot(
-        spans, _marks(plan, changes, briefing, "".join(texts)) if changes else [], difference
+    marks = _marks(plan, changes, briefing) if changes else []
+    return PromptSnapshot([piece.span for piece in plan.prompt.pieces], marks, difference)
+
+
+def _marks(plan: Plan, changes: list[tuple[SpanKey, Change]], briefing: str) -> list[Mark]:
+    """Finding one may take a whole rendering, so those of the turn before stay while its text does."""
+    text, name = (
+        "".join([one.text for one in plan.prompt.pieces]).replace(BREAK, ""),
+        plan.request.turn.conversation.id,
     )
 
+    def found(key: SpanKey, change: Change) -> Mark | None:
+        if (span := plan.prompt.span(key)) is None:
+            return None
+        start = max(span.start, span.end - len(briefing)) if key[0] == "system" else span.start
+        return Mark(start, span.end, change.kind, change.where)
 
-def _marks(
-    plan: Plan, changes: list[tuple[tuple[str, int | str], Change]], briefing: str, text: str
-) -> list[Mark]:
-    """Finding them takes a second rendering, so a turn with no new change has those of the turn before."""
-
-    def found(marks: list[Mark]) -> _Found:
-        return _Found(changes, marks, digest(text[: max((mark.end for mark in marks), default=0)]))
-
-    latest = _FOUND.setdefault(plan.view.shown, LRUCache(_LINES))
-    known = latest.get(plan.request.turn.conversation.id)
-    if not (known and known == found(known.marks)):
-        marks = []
-        for key, change in changes:
-            if span := plan.prompt.spans.get(key):
-                start = max(span.start, span.end - len(briefing)) if key[0] == "system" else span.start
-                marks.append(Mark(start, span.end, change.kind, change.where))
-        known = found(sorted(marks))
-    latest[plan.request.turn.conversation.id] = known
-    return known.marks
+    with _LOCK:
+        latest = _FOUND.setdefault(plan.view.shown, LRUCache(_LINES))
+        before = latest.get(name)
+    known = before.marks if before and before.text == digest(text[: before.end]) else {}
+    marks = {one: known[one] if one in known else found(*one) for one in changes}
+    end = max((mark.end for mark in marks.values() if mark), default=0)
+    with _LOCK:
+        latest[name] = _Found(marks, end, digest(text[:end]))
+    return sorted(filter(None, marks.values()))
 
 
-def _changes(plan: Plan) -> Iterator[tuple[tuple[str, int | str], Change]]:
+def _changes(plan: Plan) -> Iterator[tuple[SpanKey, Change]]:
     """Each, with the key of its span."""
     request = plan.request
     kinds, sent = {change.kind for change in request.turn.changes}, {tool.name for tool in request.head.tools}

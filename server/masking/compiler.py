@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import time
 from dataclasses import dataclass
 from functools import lru_cache
@@ -35,12 +36,12 @@ class ReplyGrammar:
 
 
 class MaskCompiler:
-    """A compiler of masks to grammars, which compiles each tool once. For one thread at a time."""
+    """A compiler of masks to grammars, which compiles each tool once. It is safe for several threads."""
 
     def __init__(self, call_format: CallFormat, patterns: PatternCompiler | None = None) -> None:
         self.format = call_format
         self._patterns = patterns or PatternCompiler()
-        self._deadline = 0.0
+        self._lock = threading.Lock()
         self._schemas: LRUCache[tuple[bytes, bool, bool], Compiled] = LRUCache(CACHE_BYTES, _size)
 
     def compile(
@@ -58,12 +59,12 @@ class MaskCompiler:
         A `finite` grammar takes any JSON object as arguments, so that it fits in a table.
         An answer that is `checked_later` may have a grammar that is wider than its schema.
         """
-        self._deadline = time.monotonic() + PATTERN_SECONDS
+        deadline = time.monotonic() + PATTERN_SECONDS
         form = self.format
-        arguments = {tool.name: self._arguments(tool, finite) for tool in mask.tools}
+        arguments = {tool.name: self._arguments(tool, finite, deadline) for tool in mask.tools}
         most = mask.max_calls if not finite or mask.max_calls == 1 else None
         calls = self._calls(arguments, most) if mask.tools else None
-        answered = None if answer is None else Seq(GAP, self._answer(answer, checked_later))
+        answered = None if answer is None else Seq(GAP, self._answer(answer, checked_later, deadline))
         if form.channels:
             reply = _in_channels(form.channels, mask.mode, calls, answered, is_begun=bool(prefill))
         else:
@@ -93,36 +94,39 @@ class MaskCompiler:
         calls = Repeat(call, between=spaced(form.between or ""), least=1, most=most if form.between else 1)
         return Seq(spaced(form.first), calls, spaced(form.last), GAP)
 
-    def _arguments(self, tool: Tool, finite: bool) -> Compiled:
+    def _arguments(self, tool: Tool, finite: bool, deadline: float) -> Compiled:
         if finite:
             return _finite_arguments(self.format.tags)
         # OpenAI reads absent parameters as an empty list of them.
         schema = tool.parameters if tool.parameters is not None else {"additionalProperties": False}
         compiled = self._schema(
-            json.dumps(schema | {"type": "object", "nullable": False}), bool(tool.strict), True
+            json.dumps(schema | {"type": "object", "nullable": False}), bool(tool.strict), True, deadline
         )
         if tool.strict and compiled.relaxed:
             raise RequestError(f"tool {tool.name!r} is strict, but at {compiled.relaxed[0]}", "tools")
         return compiled
 
-    def _answer(self, schema: Json, checked_later: bool) -> Grammar:
-        compiled = self._schema(json.dumps(schema), True, False)
+    def _answer(self, schema: Json, checked_later: bool, deadline: float) -> Grammar:
+        compiled = self._schema(json.dumps(schema), True, False, deadline)
         if compiled.relaxed and not checked_later:
             raise RequestError(
                 f"response_format can't be used with tools: at {compiled.relaxed[0]}", "response_format"
             )
         return compiled.grammar
 
-    def _schema(self, schema: str, closed: bool, arguments: bool) -> Compiled:
+    def _schema(self, schema: str, closed: bool, arguments: bool, deadline: float) -> Compiled:
         """What one request had no time for is not held against the next."""
-        if known := self._schemas.get(key := (digest(schema), closed, arguments)):
-            return known
+        key = digest(schema), closed, arguments
+        with self._lock:
+            if known := self._schemas.get(key):
+                return known
         tags, quote = (self.format.tags, self.format.quote) if arguments else (None, "")
         compiled = compile_schema(
-            json.loads(schema), self._patterns, self._deadline, closed=closed, tags=tags, quote=quote
+            json.loads(schema), self._patterns, deadline, closed=closed, tags=tags, quote=quote
         )
         if not compiled.is_hurried and _size(compiled) <= CACHE_BYTES:
-            self._schemas[key] = compiled
+            with self._lock:
+                self._schemas[key] = compiled
         return compiled
 
     def _open_call(self, prefill: str) -> str:

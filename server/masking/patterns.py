@@ -5,6 +5,7 @@ outlines-core has no budget of its own, and a short regex can need gigabytes.
 
 import json
 import math
+import os
 import re
 import resource
 import select
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
@@ -24,6 +26,9 @@ from warmline.kernels.lexeme import DEAD, Lexeme, from_regex, scan
 SECONDS = 2.0
 MEMORY_BYTES = 1 << 30
 _CACHE_BYTES = 32 << 20
+_NICE = 10  # so that requests which need no new pattern come first
+_IDLE: "deque[subprocess.Popen[str]]" = deque()
+_KEPT = 2  # idle processes
 
 _ASCII_CLASSES = {"d": "[0-9]", "D": "[^0-9]", "w": "[0-9A-Za-z_]", "W": "[^0-9A-Za-z_]", "/": "/"}
 _ONE = r"\.|\\[dDwWsS]|\[(?:\\.|[^\]\\])+\]"
@@ -36,10 +41,9 @@ class OutOfTime(ValueError):
 
 
 class PatternCompiler:
-    """A compiler of schemas' patterns, in a process that can be killed."""
+    """A compiler of schemas' patterns, for any number of threads. Each takes a process that is idle."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
         self._answers: LRUCache[bytes, dict[str, str]] = LRUCache(_CACHE_BYTES, _size)
 
@@ -59,41 +63,45 @@ class PatternCompiler:
         """
         question = json.dumps([pattern, least, most, also, end])
         with self._lock:
-            if (answer := self._answers.get(key := sha256(question.encode()).digest())) is None:
-                answer = self._ask(question, deadline)
-                if _size(answer) <= _CACHE_BYTES:
-                    self._answers[key] = answer
+            answer = self._answers.get(key := sha256(question.encode()).digest())
+        if answer is None:
+            answer = _ask(question, deadline)
+            with self._lock, suppress(ValueError):  # if it is larger than the cache
+                self._answers[key] = answer
         if "error" in answer:
             raise ValueError(answer["error"])
         return answer["lexeme"]
 
-    def _ask(self, question: str, deadline: float) -> dict[str, str]:
-        if time.monotonic() > deadline:
-            raise OutOfTime("the request's time for compiling patterns is spent")
-        for _ in range(2):  # it may have been killed while it was idle
-            process = self._process = self._process or self._start()
-            is_late = False
-            with suppress(OSError, psutil.Error):
-                line = _answer(process, question)
-                is_late = line is None
-                if line:
-                    return dict(json.loads(line))
+
+def _ask(question: str, deadline: float) -> dict[str, str]:
+    if time.monotonic() > deadline:
+        raise OutOfTime("the request's time for compiling patterns is spent")
+    for _ in range(_KEPT + 1):  # one may have been killed while it was idle
+        process = _idle_process()
+        line: str | None = ""
+        with suppress(OSError, psutil.Error):
+            line = _answer(process, question)
+        if line and len(_IDLE) < _KEPT:
+            _IDLE.append(process)
+        else:
             process.kill()
             with suppress(OSError):
                 process.communicate()
-            self._process = None
-            if is_late:
-                break
-        return {"error": f"it takes more than {SECONDS:g} s or {MEMORY_BYTES >> 20} MB to compile"}
+        if line:
+            return dict(json.loads(line))
+        if line is None:
+            break
+    return {"error": f"it takes more than {SECONDS:g} s or {MEMORY_BYTES >> 20} MB to compile"}
 
-    @staticmethod
-    def _start() -> "subprocess.Popen[str]":
-        command = [sys.executable, "-P", "-m", __name__]
-        pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
-        assert process.stdout
-        process.stdout.readline()  # its imports don't count against the first pattern
-        return process
+
+def _idle_process() -> "subprocess.Popen[str]":
+    with suppress(IndexError):
+        return _IDLE.pop()
+    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+    assert process.stdout
+    process.stdout.readline()  # its imports don't count against the first pattern
+    return process
 
 
 def _size(answer: dict[str, str]) -> int:
@@ -205,6 +213,7 @@ def _serve() -> None:
     with open("/proc/self/statm") as status:
         limit = int(status.read().split()[0]) * resource.getpagesize() + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    os.nice(_NICE)
     print(flush=True)
     for line in sys.stdin:
         try:

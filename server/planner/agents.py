@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, compress, pairwise
@@ -55,6 +56,7 @@ class Agents:
     def __init__(self, count: Callable[[str], int], tools_follow: bool) -> None:
         """`tools_follow` says that the template writes the tools after the instructions."""
         self._count, self._tools_follow, self._agents = count, tools_follow, list[Agent]()
+        self._lock = threading.Lock()  # for writing; a reader has the list as it was
 
     def of(self, head: Head) -> Agent:
         return self._find(head)
@@ -107,9 +109,11 @@ class Agents:
 
     def _put(self, old: Agent, new: Agent) -> None:
         """One-off prompts must not push out an agent whose places cost a miss to learn."""
-        self._agents = [new, *(one for one in self._agents if one is not old)]
-        if len(self._agents) > MAX_AGENTS:
-            self._agents.remove(min(self._agents[:0:-1], key=lambda one: bool(one.places)))
+        with self._lock:
+            agents = [new, *(one for one in self._agents if one is not old)]
+            if len(agents) > MAX_AGENTS:
+                agents.remove(min(agents[:0:-1], key=lambda one: bool(one.places)))
+            self._agents = agents
 
     def _is_worth(self, text: str) -> bool:
         return self._count(text[: 16 * MIN_GAIN_TOKENS]) >= MIN_GAIN_TOKENS

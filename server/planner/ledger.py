@@ -1,5 +1,6 @@
 """The exact tokens that the model saw and wrote in each turn."""
 
+import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -48,6 +49,8 @@ class Entry:
     computed: int  # tokens that the engine had computed when it ended
     leased_until: float
     anchors: Anchors
+    options: str  # this and the next are as in `Prompt`
+    defused: str
     charge: Charge
 
     def reply(self, history: tuple[Message, ...]) -> Written:
@@ -62,10 +65,10 @@ def beginning_of(system: tuple[Message, ...], history: tuple[Message, ...]) -> i
 
 
 class Ledger:
-    """One tenant's entries, by their leases, within a budget of memory."""
+    """One tenant's entries, by their leases, within a budget of memory. It is safe for several threads."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self.meter, self._limit = Meter(), limit_bytes
+        self.meter, self._limit, self._lock = Meter(), limit_bytes, threading.Lock()
         self._entries: OrderedDict[str, Entry] = OrderedDict()
         self._by_reply: WeakValueDictionary[str, Entry] = WeakValueDictionary()
         self._heads: WeakValueDictionary[bytes, Head] = WeakValueDictionary()
@@ -73,9 +76,8 @@ class Ledger:
     def head(self, system: tuple[Message, ...], tools: tuple[Tool, ...]) -> Head:
         key = digest(spelled := repr((system, tools)))
         # Parsed schemas take several times the memory of their text.
-        return self._heads.get(key) or self._heads.setdefault(
-            key, Head(system, tools, Charge(self.meter, 4 * len(spelled)))
-        )
+        with self._lock:
+            return self._heads.setdefault(key, Head(system, tools, Charge(self.meter, 4 * len(spelled))))
 
     def get(self, turn: EarlierTurn | None) -> Entry | None:
         return self._entries.get(turn.lease) if turn else None
@@ -84,17 +86,20 @@ class Ledger:
         return self._by_reply.get(reply_id)
 
     def add(self, lease: str, entry: Entry) -> None:
-        self._entries[lease] = self._by_reply[entry.reply_id] = entry
+        with self._lock:
+            self._entries[lease] = self._by_reply[entry.reply_id] = entry
         self.trim(self._limit)
 
     def trim(self, limit_bytes: int) -> None:
         """The oldest entries go."""
-        while self.meter.used > limit_bytes and self._entries:
-            self._entries.popitem(last=False)
+        with self._lock:
+            while self.meter.used > limit_bytes and self._entries:
+                self._entries.popitem(last=False)
 
     def forget(self, conversation: str) -> bool:
         """False if no turn of it was known."""
-        own = [lease for lease, entry in self._entries.items() if entry.conversation == conversation]
-        for lease in own:
-            del self._entries[lease]
+        with self._lock:
+            own = [lease for lease, entry in self._entries.items() if entry.conversation == conversation]
+            for lease in own:
+                del self._entries[lease]
         return bool(own)

@@ -94,9 +94,7 @@ def miss_of(plan: Plan, cached: int, block: int, encoder: Encoder) -> Miss | Non
     if miss and miss.cause != "evicted":  # new messages are no loss, even in a prompt that has grown shorter
         history, known = plan.request.history, {one.identity for one in sent_by(plan.previous, plan)}
         old = (at for at, one in enumerate(history, 1) if one.role == "assistant" or one.identity in known)
-        if (first := max(old, default=0)) < len(history) and (
-            span := plan.prompt.spans.get(("history", first))
-        ):
+        if (first := max(old, default=0)) < len(history) and (span := plan.prompt.span(("history", first))):
             reusable = min(encoder.offset(plan.prompt.pieces, span.start), comparison.reusable)
             miss = replace(comparison, reusable=max(reusable, comparison.shared)).miss(cached, block)
     return Miss("evicted", "", miss.tokens) if miss and plan.cold else miss
@@ -105,7 +103,8 @@ def miss_of(plan: Plan, cached: int, block: int, encoder: Encoder) -> Miss | Non
 def compare(earlier: Entry, plan: Plan) -> Comparison:
     before, tokens = tokens_of(earlier, plan), plan.tokens
     # Equal-sized images have identical placeholder tokens, so compare their hashes too.
-    images = zip(images_in(unchain(earlier.pieces)), images_in(plan.prompt.pieces), strict=False)
+    pieces = plan.prompt.pieces if plan.request.turn.images else []
+    images = zip(images_in(unchain(earlier.pieces)) if pieces else [], images_in(pieces), strict=False)
     swapped = [at for (at, old), (_, new) in images if old != new]
     reusable = min(len(before), len(tokens) - 1)  # the engine always computes a prompt's last token
     shared = min([shared_length(before, tokens), reusable, *swapped])

@@ -20,20 +20,21 @@ from warmline.server.planner.notes import NoteWriter
 from warmline.server.planner.plan import Limits, Plan
 from warmline.server.planner.request import Request
 from warmline.server.planner.rewrites import ALL, NONE, Rewrite, Rewrites
+from warmline.server.planner.view import View
 from warmline.server.rendering import roles
 from warmline.server.rendering.encoding import Encoder, Unplannable, flatten
 from warmline.server.rendering.probe import Traits, probe
-from warmline.server.rendering.prompt import Generated, Prompt, Prompter
+from warmline.server.rendering.prompt import Earlier, Generated, Prompt, Prompter
 from warmline.server.rendering.renderer import Renderer
 from warmline.server.rendering.script import Script
 from warmline.server.reply import Miss
-from warmline.server.turn import Json, Message, TooLong, Turn
+from warmline.server.turn import Json, Message, TooLong, Turn, last_question
 
 _OPENING = 16  # tokens
 
 
 class Planner:
-    """The maker of one tenant's plans, and the keeper of its ledger. For one thread at a time."""
+    """The maker of one tenant's plans, and the keeper of its ledger. It is safe for several threads."""
 
     def __init__(
         self,
@@ -83,17 +84,19 @@ class Planner:
         else:
             draft = drafter.draft(parent)
         prompt = self._prompt(request, draft, parent, counting)
-        if draft.kept != HEAD and len(flatten(prompt.pieces)) >= self._limits.context:  # notes take room
+        tokens = flatten(prompt.pieces)
+        if draft.kept != HEAD and len(tokens) >= self._limits.context:  # notes take room
             draft = drafter.afresh(parent, draft.view.places)
             prompt = self._prompt(request, draft, parent, counting)
-        if len(tokens := flatten(prompt.pieces)) >= self._limits.context and not counting:
+            tokens = flatten(prompt.pieces)
+        if len(tokens) >= self._limits.context and not counting:
             raise TooLong(len(tokens), self._limits.context - 1)
         anchors, checkpoints = self._checkpoints(request, draft, prompt, parent, len(tokens))
         return Plan(
             tokens=tokens,
             changes=tuple(dict.fromkeys([*_changes(request, draft), *prompt.changes])),
             breakpoints=tuple(
-                (self._offset(prompt, request.turn, one.message), one.ttl_s)
+                (self._offset(prompt, request.turn, draft.view, one.message), one.ttl_s)
                 for one in request.turn.breakpoints
             ),
             checkpoints=checkpoints,
@@ -114,12 +117,12 @@ class Planner:
             return Anchors(), ()
         anchors, cue = parent.anchors if parent else Anchors(), tokens - len(prompt.pieces[-1].tokens)
         if not (parent and draft.view.shown is parent.view.shown):
-            anchors = Anchors(head=self._offset(prompt, request.turn, -1))
+            anchors = Anchors(head=self._offset(prompt, request.turn, draft.view, -1))
         floated = [
             self.encoder.offset(prompt.pieces, span.start)
             for at, note in enumerate(draft.view.notes)
             if note.change.kind == ChangeKind.TEXT_FLOATED and not (parent and note in parent.view.notes)
-            if (span := prompt.spans.get(("note", at)))
+            if (span := prompt.span(("note", at)))
         ]
         # A span begins after the tokens that open its message, which the next prompt may not have there.
         ends = [start - _OPENING for start in floated] or [cue]
@@ -134,7 +137,9 @@ class Planner:
         if turn.prefix != "off" and not self.traits.takes_notes:
             turn = replace(turn, prefix="exact")
         turn = turn if turn.prefix in ("auto", "stable") else briefing.inlined(turn)
-        unread = [one for one in turn.history if not all(url in turn.images for url in one.urls)]
+        unread = [
+            one for one in turn.history if one.media and not all(url in turn.images for url in one.urls)
+        ]
         if unread := [one for one in turn.head if one.media] + unread:
             raise Unplannable(unread[0].where)
         shown = self.traits.tools != "not shown"
@@ -164,9 +169,14 @@ class Planner:
             reply = (
                 Generated(parent.length, written.tokens[:-1]) if written.message.meaning in returned else None
             )
-        prompt = self._prompter.continued(
-            turn, script, unchain(parent.pieces) if parent else [], reply, counting
-        )
+        earlier = Earlier(unchain(parent.pieces), defused=parent.defused) if parent else Earlier([])
+        if parent and draft.kept == parent.length and history is draft.history:
+            was = parent.view
+            if (was.shown, was.born, parent.options) == (view.shown, view.born, repr(script.options)):
+                earlier = earlier._replace(
+                    script=replace(script, history=history[: draft.kept], notes=was.notes)
+                )
+        prompt = self._prompter.continued(turn, script, earlier, reply, counting)
         return replace(
             prompt, changes=[*(Change(ChangeKind.REASONING_KEPT, key) for key in switch), *prompt.changes]
         )
@@ -180,7 +190,7 @@ class Planner:
         }
         if not switch:
             return {}, history
-        asked = max((at for at, one in enumerate(history) if one.role == "user"), default=0)
+        asked = last_question(history)
         if turn.prefix == "stable":  # in a loop, some templates write a thought's tags even with none in them
             has_empty = self.traits.shows_empty_thoughts and any(one.calls for one in history[:asked])
             return switch if has_empty or any(one.reasoning for one in history) else {}, history
@@ -199,19 +209,22 @@ class Planner:
 
     def head_tokens(self, plan: Plan) -> int:
         """0 if the head's end can't be found."""
-        return self._offset(plan.prompt, plan.request.turn, -1) if plan.prompt.spans else 0
+        tokens = self._offset(plan.prompt, plan.request.turn, plan.view, -1)
+        return tokens if tokens < len(plan.tokens) else 0
 
-    def _offset(self, prompt: Prompt, turn: Turn, index: int) -> int:
+    def _offset(self, prompt: Prompt, turn: Turn, view: View, index: int) -> int:
         """The tokens through a message: to the end of its text, or else to where the next text begins.
 
         A template interleaves the head's parts, so a breakpoint anywhere in the head keeps all of it.
         """
         index -= len(turn.head)
-        own, spans = turn.history[index] if index >= 0 else None, prompt.spans
-        if own and not (own.calls or own.media) and (span := spans.get(("history", index))):
+        own = turn.history[index] if index >= 0 else None
+        if own and not (own.calls or own.media) and (span := prompt.span(("history", index))):
             return self.encoder.offset(prompt.pieces, span.end)
-        later = [("history", at) for at in range(max(index + 1, 0), len(turn.history))]
-        starts = [spans[key].start for key in [*later, *([] if own else [("note", 0)])] if key in spans]
+        later = (prompt.span(("history", at)) for at in range(max(index + 1, 0), len(turn.history)))
+        is_first = not own and view.notes and view.notes[0].position <= 1
+        spans = next(filter(None, later), None), prompt.span(("note", 0)) if is_first else None
+        starts = [span.start for span in spans if span]
         return self.encoder.offset(prompt.pieces, min(starts, default=sys.maxsize))
 
     def _is_cold(self, entry: Entry) -> bool:
@@ -266,9 +279,15 @@ class Planner:
         }
         held = [*history[length:], *(one for at, one in sent.items() if was_sent.get(at) is not one)]
         noted = set(view.notes).difference(parent.view.notes if parent else ())
-        size = sum(map(_size, held)) + 100 * len(sent) + 4 * sum(len(note.text) for note in noted)
+        size = sum(one.size for one in held) + 100 * len(sent) + 4 * sum(len(note.text) for note in noted)
         size += 0 if parent and view.briefed is parent.view.briefed else 4 * len(view.briefed.text)
-        own = 4000 + sum(_size(one.message) for one in replies) + 4 * generated + 8 * len(view.notes)
+        own = (
+            4000
+            + len(plan.prompt.options)
+            + sum(one.message.size for one in replies)
+            + 4 * generated
+            + 8 * len(view.notes)
+        )
         entry = Entry(
             reply_id=reply_id,
             conversation=turn.conversation.id,
@@ -285,6 +304,8 @@ class Planner:
             computed=self._computed.used,
             leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),
             anchors=plan.anchors,
+            options=plan.prompt.options,
+            defused=plan.prompt.defused,
             charge=Charge(meter, own),
         )
         self.ledger.add(lease, entry)
@@ -307,7 +328,7 @@ def _changes(request: Request, draft: Draft) -> Iterator[Change]:
     yield from (Change(ChangeKind.OLD_TEXT_KEPT, request.history[at].where) for at in [*view.messages][-1:])
     pairs = zip(reversed(draft.history), reversed(request.history), strict=True)
     is_told = view.messages or False in view.floating  # why a user's message differs
-    different = (new for old, new in pairs if old is not new and _spelling(old) != _spelling(new))
+    different = (new for old, new in pairs if old is not new and old.spelling != new.spelling)
     if where := next((one.where for one in different if not (one.may_change and is_told)), ""):
         yield Change(ChangeKind.FIRST_SPELLING_KEPT, where)
     if not view.notes and view.shown.text != head.text:  # in white space alone
@@ -320,13 +341,3 @@ def _changes(request: Request, draft: Draft) -> Iterator[Change]:
         and repr(view.shown.tools) != repr(head.tools)
     ):
         yield Change(ChangeKind.TOOL_ORDER_KEPT, "tools")
-
-
-def _spelling(message: Message) -> Sequence[object]:
-    return message.text, message.reasoning, [repr(call.arguments) for call in message.calls]
-
-
-def _size(message: Message) -> int:
-    texts = message.text, message.reasoning, *message.urls, *(repr(call.arguments) for call in message.calls)
-    names = len(message.name + message.call_id) + sum(len(call.id + call.name) for call in message.calls)
-    return 800 + names + sum(text.__sizeof__() for text in texts)

@@ -33,7 +33,7 @@ class Request:
 
     @property
     def scope(self) -> tuple[str, ...]:
-        return self.turn.model, self.turn.prefix, self.turn.briefing.workspace
+        return self.turn.model, self.rewrites.weights, self.turn.prefix, self.turn.briefing.workspace
 
     @property
     def is_proven(self) -> bool:

@@ -27,6 +27,7 @@ class Rewrites:
 
     on: frozenset[Rewrite] = frozenset()
     placement: Placement | None = None  # None unless one has been measured
+    weights: str = ""  # a hash of the adapter that they were measured on, if any
 
     def __contains__(self, rewrite: Rewrite) -> bool:
         return rewrite in self.on

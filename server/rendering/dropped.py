@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.rendering.probe import Traits
-from warmline.server.turn import Message, Turn
+from warmline.server.turn import Message, Turn, last_question
 
 
 def dropped(turn: Turn, traits: Traits, keeps_reasoning: bool) -> list[Change]:
     """Each field is listed once, at its latest place. `keeps_reasoning` says that the planner has."""
-    asked = max((at for at, one in enumerate(turn.messages) if one.role == "user"), default=0)
+    asked = last_question(turn.messages)
     is_switched = keeps_reasoning or any(
         turn.template_options.get(key) == value for key, value in traits.reasoning_switch.items()
     )
@@ -18,7 +18,10 @@ def dropped(turn: Turn, traits: Traits, keeps_reasoning: bool) -> list[Change]:
     )
     called = {call.name for message in turn.messages for call in message.calls}
     places = {"tools": "tools"} if turn.tools and traits.tools == "not shown" else {}
+    drops_more = any(not kind.endswith(" name") for kind in traits.drops)
     for at, message in enumerate(turn.messages):
+        if not (drops_more or message.name or message.reasoning):
+            continue
         lost = [field for kind, field in _carried(message, called) if kind in traits.drops]
         lost += ["reasoning"] if message.reasoning and at < shown_from else []
         places |= {field: f"{message.where}.{field}" for field in lost}

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from warmline.server.memory import Charge, Meter
@@ -21,6 +22,14 @@ class Unplannable(Exception):
     """Only vLLM can turn this request into a prompt. The text is the place of the cause."""
 
 
+class TokenSpan(NamedTuple):
+    """A piece without its text, which the inspector keeps."""
+
+    tokens: "array[int]"
+    generated: str = ""  # as in `Piece`
+    size: int = 0  # characters that the renderer wrote for them
+
+
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Piece:
     """Part of a prompt, as text and as tokens."""
@@ -28,6 +37,7 @@ class Piece:
     text: str
     tokens: "array[int]"
     charge: Charge
+    span: TokenSpan
     generated: str = ""  # the place of a reply whose own tokens stand here in place of the template's
     image: Image | None = None  # whose tokens it begins with, in place of a placeholder
 
@@ -54,9 +64,9 @@ class Encoder:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._codec.decode(tokens)
 
-    def reuse(self, text: str, earlier: Sequence[Piece]) -> tuple[list[Piece], int]:
-        """The pieces of an earlier prompt with which `text` begins, and the characters that they cover."""
-        pieces, position = [], 0
+    def reuse(self, text: str, earlier: Sequence[Piece], position: int) -> tuple[list[Piece], int]:
+        """The pieces of an earlier prompt that `text` has from `position` on, and where they end."""
+        pieces = []
         for piece in earlier:
             end = position + len(piece.text)
             if not text.startswith(piece.text, position) or not (
@@ -67,23 +77,29 @@ class Encoder:
             position = end
         return pieces, position
 
-    def encode(self, tenant: str, text: str) -> list[Piece]:
+    def split(self, text: str) -> list[str]:
         cuts = [0, *(match.start() for match in self._starts.finditer(text)), len(text)]
+        return [text[start:end] for start, end in pairwise(cuts) if start < end]
+
+    def encode(self, tenant: str, text: str) -> list[Piece]:
         pieces = []
-        for start, end in pairwise(cuts):
-            if start < end:
-                own = text[start:end]
-                piece = self._pieces.get((tenant, own)) or self.piece(own, self.tokens(own))
-                pieces.append(self._pieces.setdefault((tenant, own), piece))
+        for own in self.split(text):
+            piece = self._pieces.get((tenant, own)) or self.piece(own, self.tokens(own))
+            pieces.append(self._pieces.setdefault((tenant, own), piece))
         return pieces
 
     def piece(self, text: str, tokens: Iterable[int], generated: str = "") -> Piece:
         packed = array("I", tokens)
-        return Piece(text, packed, Charge(self._meter, 400 + text.__sizeof__() + 4 * len(packed)), generated)
+        charge = Charge(self._meter, 500 + text.__sizeof__() + 4 * len(packed))
+        return Piece(
+            text, packed, charge, TokenSpan(packed, generated, len(text.replace(BREAK, ""))), generated
+        )
 
     def with_images(self, turn: Turn, pieces: list[Piece]) -> list[Piece]:
         """Each placeholder gives way to its image's tokens, as vLLM will do it."""
-        if not (images := [turn.images[url] for message in turn.history for url in message.urls]):
+        if not (
+            images := turn.images and [turn.images[url] for message in turn.history for url in message.urls]
+        ):
             return pieces
         placeholder = images[0].placeholder
         places = [at for at, piece in enumerate(pieces) if piece.image or piece.tokens[0] == placeholder]
@@ -143,10 +159,7 @@ class Encoder:
 
 
 def flatten(pieces: Iterable[Piece]) -> "array[int]":
-    tokens = array("I")
-    for piece in pieces:
-        tokens += piece.tokens
-    return tokens
+    return array("I", b"".join([piece.tokens for piece in pieces]))
 
 
 def images_in(pieces: Sequence[Piece]) -> list[tuple[int, Image]]:

@@ -1,6 +1,7 @@
 """Makes tool results readable in any template: most print neither a result's id nor that it failed."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -13,6 +14,8 @@ _QUOTED = 200  # characters of a call's arguments
 
 def paired(turn: Turn) -> Turn:
     """Results are put in their calls' order. One that still isn't in its call's place names that call."""
+    if _is_in_order(turn.messages):
+        return turn
     messages, changes = list(turn.messages), dict[ChangeKind, str]()
     replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
     made: dict[str, Call] = {}
@@ -36,6 +39,19 @@ def paired(turn: Turn) -> Turn:
                 changes[ChangeKind.RESULT_LABELLED], messages[at] = result.where, _labelled(result, labels)
     listed = [Change(kind, where) for kind, where in changes.items()]
     return replace(turn, messages=tuple(messages), changes=(*turn.changes, *listed)) if listed else turn
+
+
+def _is_in_order(messages: Sequence[Message]) -> bool:
+    """As nearly every history is."""
+    calls, answered = tuple[Call, ...](), 0
+    for message in messages:
+        if message.role == "assistant":
+            calls, answered = message.calls, 0
+        elif message.role == "tool":
+            if message.failed or answered >= len(calls) or calls[answered].id != message.call_id:
+                return False
+            answered += 1
+    return True
 
 
 def _naming(call: Call) -> str:

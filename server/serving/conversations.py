@@ -53,11 +53,8 @@ class Conversations:
     def served(self, hashes: Hashes, conversation: Conversation, reply_id: str, end: End) -> None:
         """Later requests may continue this reply. `conversation` is as its last run left it."""
         ids = [reply_id, *(one for ending in end.endings for one in ending.issued)]
-        replies, tenant = [ending.message for ending in end.endings], hashes.turn.tenant
-        index = self._indexes[tenant]
-        self._threads.of(tenant).submit(
-            lambda: self._save(hashes.turn, index.add(hashes, conversation, replies, ids))
-        )
+        replies = [ending.message for ending in end.endings]
+        self._save(hashes.turn, self._indexes[hashes.turn.tenant].add(hashes, conversation, replies, ids))
 
     def _save(self, turn: Turn, filed: Filed) -> None:
         planner = self._saved and self._local.planner_of(turn.tenant)
@@ -106,6 +103,22 @@ class Conversations:
         self.names.forget(tenant, conversation)
         was_shown = self._records.forget(tenant, conversation)
         return await self._forget_prompts(tenant, conversation) or was_shown
+
+    async def forget_all(self, tenant: str, name: str) -> None:
+        """Of every end user who has used the name."""
+        for conversation in self.names.all_of(tenant, name):
+            await self.forget(tenant, conversation)
+
+    def hide(self, tenant: str, name: str) -> None:
+        """A part of its history is deleted. The inspector loses its text, and no fork begins with that."""
+        for conversation in self.names.all_of(tenant, name):
+            self._records.hide_from(tenant, conversation, "")
+            self._points.forget(tenant, conversation)
+
+    async def doubt(self, tenant: str, conversation: str) -> None:
+        """Its client has gone, so it may be over."""
+        if not self.inboxes.find(tenant, conversation):
+            await self._local.doubt(tenant, conversation)
 
     async def forget_reply(self, tenant: str, conversation: str, reply_id: str, has_later: bool) -> None:
         """A conversation that has gone on from the reply keeps its cache."""

@@ -25,15 +25,18 @@ class ForkPoint:
     @cached_property
     def size(self) -> int:
         """Roughly the bytes that it holds."""
-        turn, messages = self.turn, (*self.turn.messages, self.reply)
-        texts = len(turn.briefing.text) + sum(len(one.text) + len(one.reasoning) for one in messages)
-        texts += sum(len(repr(part)) for message in messages for part in (*message.calls, *message.media))
-        texts += sum(len(message.name) + len(message.call_id) for message in messages)
+        turn = self.turn
+        texts = len(turn.briefing.text) + sum(map(len, turn.cited))
         texts += sum(map(len, turn.fetched.values()))
         texts += sum(len(tool.description or "") + 3 * len(tool.schema_text) for tool in turn.tools)
-        rest = replace(turn, messages=(), tools=(), briefing=Briefing(), images={}, fetched={})
+        rest = replace(turn, messages=(), tools=(), briefing=Briefing(), images={}, fetched={}, cited=())
         texts += len(repr(rest))  # whatever else a client can fill
-        return 4000 + 1000 * len(messages) + 1000 * len(turn.tools) + 2 * texts
+        return (
+            4000
+            + sum([one.size for one in (*turn.messages, self.reply)])
+            + 1000 * len(turn.tools)
+            + 2 * texts
+        )
 
 
 class ForkPoints:

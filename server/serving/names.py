@@ -24,7 +24,7 @@ class _Line:
     @classmethod
     def of(cls, turn: Turn, length: int) -> "_Line":
         parts = turn.head, turn.history[:length]
-        head, history = (digest(*(message.meaning for message in part)) for part in parts)
+        head, history = (digest(b"".join([message.meaning for message in part])) for part in parts)
         return cls(head, length, history, bool(turn.tools), turn.is_side)
 
     def leads_to(self, turn: Turn) -> bool:
@@ -74,6 +74,9 @@ class Names:
         if len(owners := EndUser.meant(user, claims)) > 1:
             raise Ambiguous(name)
         return claims[owners[0]].conversation if owners else None if claims else name
+
+    def all_of(self, tenant: str, name: str) -> set[str]:
+        return {name, *(claim.conversation for claim in self._claims.get((tenant, name), {}).values())}
 
     def check_unshared(self, tenant: str, conversation: str) -> None:
         claims = self._claims.get((tenant, conversation), {}).values()

@@ -21,6 +21,7 @@ from warmline.server.memory import Chain, Charge, links_of
 from warmline.server.planner.agents import Agent
 from warmline.server.planner.ledger import Entry, Ledger
 from warmline.server.planner.view import Head
+from warmline.server.rendering.encoding import TokenSpan
 from warmline.server.users import EndUser
 
 _DELAY_S = 2.0  # so that a fast loop's turns are not all written
@@ -29,6 +30,7 @@ _PLAIN = {
     ("array", "_array_reconstructor"),
     ("datetime", "datetime"),
     ("builtins", "range"),
+    (TokenSpan.__module__, TokenSpan.__name__),
 }
 _MODULES = {
     f"warmline.server.{name}"

@@ -176,10 +176,10 @@ class Service:
         shown = await self._in(window, window.shown)
         return whole if shown == (plain, mask) else await self._local.count(*shown), whole
 
-    async def blocking(self, function: Callable[..., T], *args: Any, tenant: str = "") -> T:
-        """On the tenant's thread for the store and the workspaces."""
+    async def blocking(self, function: Callable[..., T], *args: Any, tenant: str = "", queue: str = "") -> T:
+        """On one of the tenant's threads for the store and the workspaces."""
         try:
-            return await self._storing.run(tenant, function, *args)
+            return await self._storing.run(tenant, function, *args, queue=queue)
         except StoreError as error:
             raise RequestError(str(error), status=507) from None
 
@@ -188,7 +188,7 @@ class Service:
         return (
             function(*args)
             if window.is_plain
-            else await self.blocking(function, *args, tenant=window.tools.tenant)
+            else await self.blocking(function, *args, tenant=window.tools.tenant, queue=window.queue)
         )
 
     async def _settle(self, turn: Turn, options: Options) -> tuple[Turn, Mask]:
@@ -233,12 +233,10 @@ class Service:
             can_call=backend.can_call,
         )
         window = Window(turn, mask, budget, tools, partial(measured, self._local), counting)
-        if config.store.shared:  # another replica may have written
-            self._in_store[turn.tenant] = True
-        elif turn.tenant not in self._in_store:
-            self._in_store.setdefault(
-                turn.tenant, await self._storing.run(turn.tenant, self.store.may_hold, turn.tenant)
-            )
+        known = self._in_store.get(turn.tenant)
+        if known is None or (config.store.shared and not known):  # another replica may have written
+            holds = await self._storing.run(turn.tenant, self.store.may_hold, turn.tenant)
+            self._in_store[turn.tenant] = holds or self._in_store.get(turn.tenant, False)
         if not window.is_plain or (self._in_store[turn.tenant] and len(turn.history) > 1):
             await self.blocking(window.recall, tenant=turn.tenant)
         return window

@@ -10,6 +10,7 @@ import pytest
 
 from warmline.server.api.messages import Messages
 from warmline.server.api.responses import Responses
+from warmline.server.api.responses_rows import Addition
 from warmline.server.api.responses_store import ResponseStore
 from warmline.server.config import Config, PlannerSettings
 from warmline.server.turn import RequestError, Turn
@@ -27,7 +28,7 @@ def stores(tmp_path):
 def add(store, name, previous=None, tenant="t", text="", user=NOBODY, conversation=None):
     report = {"conversation": conversation or name[0]}
     response = {"id": name, "output": [{"id": f"{name} out"}], "warmline": report}
-    store.add(tenant, user, response, [{"id": f"{name} in", "text": text}], previous)
+    store.add(tenant, user, Addition(response, [{"id": f"{name} in", "text": text}], previous))
     return store.get(tenant, name)
 
 

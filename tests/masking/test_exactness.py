@@ -142,7 +142,8 @@ def test_one_requests_lack_of_time_is_not_held_against_the_next(monkeypatch):
 def test_a_pattern_compiler_that_was_killed_is_started_again():
     own = patterns.PatternCompiler()
     own.compile("^a$", 0, None)
-    own._process.kill()
+    for process in patterns._IDLE:
+        process.kill()
     time.sleep(0.1)
     assert own.compile("^b$", 0, None)
 

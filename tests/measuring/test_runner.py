@@ -16,6 +16,7 @@ class Backend:
 
     def __init__(self):
         self.running, self.is_recording, self.may_answer = 0, True, asyncio.Event()
+        self.rewrites = {}
 
     @asynccontextmanager
     async def unrecorded(self):
@@ -24,7 +25,7 @@ class Backend:
         await asyncio.sleep(0.01)
         self.is_recording = True
 
-    async def answer(self, plan, prefills):
+    async def answer(self, plan, prefills, adapter):
         assert not self.is_recording
         self.running += 1
         try:
@@ -38,26 +39,28 @@ def test_a_request_finds_the_engine_free_and_recording_and_the_cases_are_run_aga
     monkeypatch.setattr(runner, "_QUIET_S", 0.01)
 
     async def main():
-        measuring = Measuring(backend := Backend(), Verdicts(), is_cpu=True)
+        measuring = Measuring(backend := Backend(), is_cpu=True)
+        measuring.adopt(Verdicts())
         await measuring.start(Server().planner, tmp_path / "v.json", 0)
         while not backend.running:
             await asyncio.sleep(0.01)
         async with measuring.paused():
             backend.may_answer.set()
             for _ in range(10):
-                assert not backend.running and backend.is_recording and not measuring.verdicts.verdicts
+                assert not backend.running and backend.is_recording and not measuring.verdicts[""].verdicts
                 await asyncio.sleep(0.01)
-        await measuring._task
-        return measuring.verdicts
+        await measuring._tasks[""]
+        return measuring.verdicts[""]
 
     assert asyncio.run(main()).measured and load(tmp_path / "v.json").measured
 
 
 def test_a_gpus_start_waits_for_the_verdicts():
     async def main():
-        measuring = Measuring(backend := Backend(), Verdicts(), is_cpu=False)
+        measuring = Measuring(backend := Backend(), is_cpu=False)
+        measuring.adopt(Verdicts())
         backend.may_answer.set()
         await measuring.start(Server().planner, None, 60)
-        return measuring.verdicts
+        return measuring.verdicts[""]
 
     assert asyncio.run(main()).measured

@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -224,6 +225,7 @@ class Workspaces:
     def __init__(self, folder: Path, settings: WorkspaceSettings) -> None:
         self._folder, self.settings = folder, settings
         self._locks: dict[Path, FileLock] = {}  # by tenant's folder
+        self._threads: dict[Path, threading.RLock] = {}
 
     def get(self, tenant: str, name: str, user: EndUser | None = None) -> Workspace:
         """The tenant's own files, or only those of one of its end users."""
@@ -239,16 +241,17 @@ class Workspaces:
         """A thread may take the lock again while it holds it."""
         home = self._folder / path.relative_to(self._folder).parts[0]
         lock = self._locks.get(home) or self._locks.setdefault(home, FileLock(home / ".lock", mode=0o600))
-        try:
-            lock.acquire(_LOCK_S, poll_interval=0.002)
-        except Timeout:
-            raise StoreError(f"another process has held the workspaces for {_LOCK_S} s") from None
-        except OSError as error:
-            raise StoreError(f"the workspace can't be opened: {error.strerror}") from None
-        try:
-            yield
-        finally:
-            lock.release()
+        with self._threads.setdefault(home, threading.RLock()):  # so only other processes are timed
+            try:
+                lock.acquire(_LOCK_S, poll_interval=0.002)
+            except Timeout:
+                raise StoreError(f"another process has held the workspaces for {_LOCK_S} s") from None
+            except OSError as error:
+                raise StoreError(f"the workspace can't be opened: {error.strerror}") from None
+            try:
+                yield
+            finally:
+                lock.release()
 
     @contextmanager
     def transaction(self, path: Path) -> Iterator[sqlite3.Connection]:
