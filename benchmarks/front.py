@@ -1,4 +1,4 @@
-"""`warmline bench front`: the HTTP process's CPU time, and what one tenant's heavy request costs another.
+"""`warmline bench front`: the HTTP process's CPU time, and what a heavy request costs a small one.
 
 The model is one layer of random weights, so that the engine's time hides nothing.
 """
@@ -7,43 +7,32 @@ import argparse
 import random
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 from secrets import token_hex
 from statistics import median
 
 import httpx
+import numpy as np
 import psutil
 from rich import box
 from rich.table import Table
 from transformers import AutoTokenizer, LlamaConfig
 
+from warmline.benchmarks import front_turns as turns
 from warmline.benchmarks import heavy, workloads
 from warmline.benchmarks.arguments import positive, show
+from warmline.benchmarks.front_turns import Server
 from warmline.benchmarks.intervals import ratio
-from warmline.benchmarks.servers import COMMANDS, started
+from warmline.benchmarks.servers import COMMANDS, started, wait_for_verdicts
 from warmline.benchmarks.workloads import Json
 
-_CHAT, _STEPS, _TIMED, _STREAMED = "/v1/chat/completions", 100, 20, 1000
-_FLAGS = "--load-format dummy --max-model-len 65536 --kv-cache-memory-bytes 200000000 --api-key one two"
-
-
-@dataclass(frozen=True)
-class Server:
-    """A running server, as two tenants see it."""
-
-    client: httpx.Client
-    other: httpx.Client
-    process: psutil.Process
-
-    def cpu_s(self, work: Callable[[], object]) -> float:
-        before = sum(self.process.cpu_times()[:2])
-        work()
-        return sum(self.process.cpu_times()[:2]) - before
+_RATIO = "ratio, with its 95% interval"
+_FLAGS = "--load-format dummy --max-model-len 131072 --kv-cache-memory-bytes 2000000000 --api-key one two"
 
 
 def save_tiny_model(folder: Path, tokenizer: AutoTokenizer) -> None:
@@ -62,6 +51,7 @@ def save_tiny_model(folder: Path, tokenizer: AutoTokenizer) -> None:
 def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="warmline bench front", description=__doc__)
     parser.add_argument("--rounds", type=positive, default=6, help="in which the servers take turns (6)")
+    parser.add_argument("--agents", type=positive, default=256, help="that stream at once (256)")
     parser.add_argument(
         "--model", default="ibm-granite/granite-4.0-350m", help="only its tokenizer is loaded"
     )
@@ -70,7 +60,8 @@ def run(argv: Sequence[str]) -> None:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             save_tiny_model(Path(folder), AutoTokenizer.from_pretrained(args.model))
             servers = {name: _start(stack, name, Path(folder)) for name in COMMANDS}
-            show(cpu_table(servers["stock"], servers["warmline"], args.rounds))
+            show(cpu_table(servers["stock"], servers["warmline"], args.rounds, args.agents))
+            show(stateful_table(servers["warmline"], args.rounds))
             show(neighbours_table(servers["warmline"], args.rounds))
     except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
         raise SystemExit(f"warmline: {error}") from None
@@ -82,6 +73,7 @@ def _start(stack: ExitStack, name: str, folder: Path) -> Server:
     url, process = stack.enter_context(
         started(["env", "OMP_NUM_THREADS=1", *command], folder / f"{name}.log")
     )
+    wait_for_verdicts(url, "one")
     clients = (
         httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=600, trust_env=False)
         for key in ("one", "two")
@@ -90,63 +82,67 @@ def _start(stack: ExitStack, name: str, folder: Path) -> Server:
     return Server(first, second, psutil.Process(process.pid))
 
 
-def cpu_table(stock: Server, ours: Server, rounds: int) -> Table:
-    reduced: Json = {"warmline": {"context": {}}}
-    cases: dict[str, Callable[[Server, Json], float]] = {
-        "a warm turn of 30,000 tokens (ms)": lambda server, _: 1e3 * _warm_turn(server, {}),
-        "the same, with reduction on (ms)": lambda server, fields: 1e3 * _warm_turn(server, fields),
-        "a streamed token (us)": lambda server, _: 1e6 * _streamed_token(server),
+def cpu_table(stock: Server, ours: Server, rounds: int, agents: int) -> Table:
+    def warm(server: Server, fields: Json) -> float:
+        return 1e3 * turns.warm_turn(server, fields if server is ours else {})
+
+    cases: dict[str, Callable[[Server], float]] = {
+        "a warm turn of 30,000 tokens (ms)": partial(warm, fields={}),
+        "the same, with reduction on (ms)": partial(warm, fields={"warmline": {"context": {}}}),
+        "a streamed token, in one stream (us)": lambda server: 1e6 * turns.streamed_token(server, 1),
+        "the same, in 16 streams (us)": lambda server: 1e6 * turns.streamed_token(server, 16),
     }
-    grid = Table(
-        "CPU time of the HTTP process", "stock", "Warmline", "ratio, with its 95% interval", box=box.MARKDOWN
-    )
+    grid = Table("CPU time of the HTTP process", "stock", "Warmline", _RATIO, box=box.MARKDOWN)
     for title, measure in cases.items():
-        pairs = [(measure(stock, {}), measure(ours, reduced)) for _ in range(rounds)]
-        theirs, own = zip(*pairs, strict=True)
-        grid.add_row(title, f"{median(theirs):.1f}", f"{median(own):.1f}", ratio(own, theirs))
+        grid.add_row(title, *_compared([(measure(stock), measure(ours)) for _ in range(rounds)]))
+    crowds = [
+        [1e3 * turns.crowd_turn(one, agents) for one in (stock, ours)] for _ in range(max(rounds // 3, 1))
+    ]
+    grid.add_row(f"a streamed turn among {agents} agents (ms)", *_compared(crowds))
     return grid
 
 
-def _warm_turn(server: Server, fields: Json) -> float:
-    """The last turns of an agent whose every step adds 300 tokens."""
-    (steps,) = workloads.generated(1, _STEPS + _TIMED // 2, 1000, 255, token_hex(4))
+def stateful_table(server: Server, rounds: int) -> Table:
+    grid = Table(
+        "a turn that sends one step (ms)", "at 12,000 tokens", "at 120,000", _RATIO, box=box.MARKDOWN
+    )
+    for way in turns.WAYS:
+        pairs = [
+            [1e3 * turns.stateful_turn(server, size, way) for size in (12_000, 120_000)]
+            for _ in range(rounds)
+        ]
+        grid.add_row(way, *_compared(pairs))
+    return grid
 
-    def send(chosen: Sequence[workloads.Step]) -> None:
-        for step in chosen:
-            body = step.body | fields | {"max_tokens": 1, "stream": True}
-            server.client.post(_CHAT, json=body, headers=step.headers).raise_for_status()
 
-    send(steps[-_TIMED - 2 : -_TIMED])
-    return server.cpu_s(lambda: send(steps[-_TIMED:])) / _TIMED
-
-
-def _streamed_token(server: Server) -> float:
-    """With tools, so that each server looks for calls in the text."""
-    ((step,),) = workloads.generated(1, 1, 0, 0, token_hex(4))
-    body = step.body | {"max_tokens": _STREAMED, "ignore_eos": True, "stream": True, "seed": 0}
-    return server.cpu_s(lambda: server.client.post(_CHAT, json=body).raise_for_status()) / _STREAMED
+def _compared(pairs: Sequence[Sequence[float]]) -> tuple[str, str, str]:
+    first, second = zip(*pairs, strict=True)
+    return f"{median(first):.1f}", f"{median(second):.1f}", ratio(second, first)
 
 
 def neighbours_table(server: Server, rounds: int) -> Table:
+    """Each time beside a heavy request is held against the same percentile of the times alone."""
     titles = (
-        "beside another tenant's",
+        "a small request beside",
+        "whose",
         "that takes (s)",
-        "a small request: alone / beside it (ms)",
-        "ratio",
-        "worst (ms)",
+        "median: alone / beside (ms)",
+        "95th percentile",
     )
-    grid, results = Table(*titles, box=box.MARKDOWN), defaultdict(list)
-    for seed in range(rounds):
-        for title, make in heavy.REQUESTS.items():
-            send = make(server.client, random.Random(f"{seed} {token_hex(4)}"))
-            alone = [_small(server.other) for _ in range(10)]
+    grid = Table(*titles, "ratio", "worst (ms)", box=box.MARKDOWN)
+    for (title, make), whose in product(heavy.REQUESTS.items(), ("its own tenant's", "another's")):
+        small = server.client if whose.startswith("its") else server.other
+        seconds, alone, beside = list[float](), list[float](), list[float]()
+        for _ in range(rounds):
+            send = make(server.client, random.Random(token_hex(4)))
+            alone += [_small(small) for _ in range(10)]
             began = time.perf_counter()
-            beside = list(_beside(send, server.other))
-            results[title].append((time.perf_counter() - began, median(alone), median(beside), max(beside)))
-    for title, rows in results.items():
-        seconds, usual, slowed, worst = zip(*rows, strict=True)
-        times = f"{1e3 * median(usual):.0f} / {1e3 * median(slowed):.0f}"
-        grid.add_row(title, f"{median(seconds):.1f}", times, ratio(slowed, usual), f"{1e3 * max(worst):.0f}")
+            beside += _beside(send, small)
+            seconds.append(time.perf_counter() - began)
+        medians, tails = ([1e3 * np.percentile(own, at) for own in (alone, beside)] for at in (50, 95))
+        times = (f"{usual:.0f} / {slowed:.0f}" for usual, slowed in (medians, tails))
+        figures = f"{tails[1] / tails[0]:.2f}x", f"{1e3 * max(beside):.0f}"
+        grid.add_row(title, whose, f"{median(seconds):.1f}", *times, *figures)
     return grid
 
 
@@ -160,7 +156,9 @@ def _beside(send: Callable[[], object], other: httpx.Client) -> Iterator[float]:
 
 
 def _small(client: httpx.Client) -> float:
+    """It has a new tool of its own, with a pattern, so it needs every kind of work that a heavy one does."""
     ((step,),) = workloads.generated(1, 1, 0, 0, "small")
+    body = step.body | {"tools": [*step.body["tools"], heavy.tool_with_pattern(random.Random(), 0)]}
     began = time.perf_counter()
-    client.post(_CHAT, json=step.body | {"max_tokens": 8, "ignore_eos": True}).raise_for_status()
+    client.post(turns.CHAT, json=body | {"max_tokens": 8, "ignore_eos": True}).raise_for_status()
     return time.perf_counter() - began

@@ -41,15 +41,14 @@ def _many(client: httpx.Client, draw: random.Random) -> Sender:
     return _sender(client, {"messages": _history(draw, 9999, 62)})
 
 
-def _patterns(client: httpx.Client, draw: random.Random) -> Sender:
-    def tool(number: int) -> Json:
-        key = {"type": "string", "pattern": f"^[a-z]{{2,8}}-{draw.getrandbits(32)}$"}
-        return {
-            "type": "function",
-            "function": {"name": f"t{number}", "parameters": {"properties": {"k": key}}},
-        }
+def tool_with_pattern(draw: random.Random, number: int) -> Json:
+    key = {"type": "string", "pattern": f"^[a-z]{{2,8}}-{draw.getrandbits(32)}$"}
+    return {"type": "function", "function": {"name": f"t{number}", "parameters": {"properties": {"k": key}}}}
 
-    return _sender(client, {"messages": _history(draw, 0, 0), "tools": [*map(tool, range(300))]})
+
+def _patterns(client: httpx.Client, draw: random.Random) -> Sender:
+    tools = [tool_with_pattern(draw, number) for number in range(300)]
+    return _sender(client, {"messages": _history(draw, 0, 0), "tools": tools})
 
 
 def _search(client: httpx.Client, draw: random.Random) -> Sender:

@@ -29,8 +29,7 @@ def free_port() -> int:
 def running(command: Sequence[str], log_path: Path, cwd: Path | None = None) -> Iterator[str]:
     """It has also measured its rewrites: that takes the CPU, and each verdict changes its speed."""
     with started(command, log_path, cwd) as (url, _):
-        while _is_measuring(url):
-            time.sleep(1)
+        wait_for_verdicts(url)
         yield url
 
 
@@ -62,9 +61,13 @@ def started(
             process.wait()
 
 
-def _is_measuring(url: str) -> bool:
-    overview = httpx.get(f"{url}/v1/warmline/overview", trust_env=False, timeout=_STOP_S)
-    return overview.is_success and bool(overview.json()["rewrites"]["running"])
+def wait_for_verdicts(url: str, key: str = "") -> None:
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    while True:
+        overview = httpx.get(f"{url}/v1/warmline/overview", headers=headers, trust_env=False, timeout=_STOP_S)
+        if not (overview.is_success and overview.json()["rewrites"]["running"]):
+            return
+        time.sleep(1)
 
 
 def _is_healthy(url: str) -> bool:

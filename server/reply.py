@@ -164,7 +164,7 @@ class Delta:
 
     reasoning: str
     text: str
-    chunk: Json  # vLLM's own, with the text in its one choice; Chat passes on its other fields
+    chunk: Json  # vLLM's own, with one choice; Chat passes on its other fields
     calls: tuple[CallPiece, ...] = ()
 
 

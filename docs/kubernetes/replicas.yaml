@@ -4,7 +4,7 @@ metadata:
   name: warmline
 spec:
   serviceName: replicas
-  replicas: 2  # each needs a `server` line in haproxy.cfg
+  replicas: 2  # haproxy.cfg has lines for 8
   podManagementPolicy: Parallel
   selector:
     matchLabels: {app: warmline}

@@ -21,12 +21,12 @@ class Chat:
 
     path = "/v1/chat/completions"
 
-    def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
+    def __init__(self, body: Json, headers: Mapping[str, str], tenant: str = "") -> None:
         request, self._body = read(ChatRequest, body), body
         self.id = f"chatcmpl-{headers.get('x-request-id') or body.get('request_id') or token_hex(12)}"
         self.options = request.warmline
         self._wants_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self.turn = to_turn(request, body, headers)
+        self.turn = to_turn(request, body, headers, tenant)
         self._customs = {one.custom.name for one in request.tools if one.custom and one.type == "custom"}
         self._sent, self._inputs = (
             defaultdict[int, SentCalls](SentCalls),
@@ -53,11 +53,13 @@ class Chat:
         async for event in events:
             if isinstance(event, Delta):
                 (choice,) = event.chunk["choices"]
-                added = dict.fromkeys(_REASONING, event.reasoning) if event.reasoning else {}
-                choice = choice | {
-                    "delta": choice["delta"] | added | self._calls(choice["index"], event.calls)
-                }
-                yield sse(event.chunk | {"id": self.id, "choices": [choice]}, named=False)
+                delta = {**choice["delta"], "content": event.text}
+                if event.reasoning:
+                    delta |= dict.fromkeys(_REASONING, event.reasoning)
+                if event.calls:
+                    delta |= self._calls(choice["index"], event.calls)
+                choice = {**choice, "delta": delta}
+                yield sse({**event.chunk, "id": self.id, "choices": [choice]}, named=False)
             elif isinstance(event, End):
                 base = without(event.chunk, "usage") | {"id": self.id}
                 choices = [

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
+from weakref import WeakValueDictionary
 
-from pydantic import Field
+from pydantic import Field, SkipValidation
+from pydantic_core import to_json
 
 from warmline.server.api import common, parity, unusable
 from warmline.server.api.common import Markable, OrEmpty, Shape, TextOrParts, read
 from warmline.server.api.responses_tools import InputFormat, custom_tool
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.shapes import without
-from warmline.server.turn import Call, Json, Message, Mode, RequestError, Role, Tool, ToolChoice, Turn
+from warmline.server.turn import Call, Json, Message, Mode, RequestError, Role, Tool, ToolChoice, Turn, digest
 
 _CONTROLS = ("documents", "add_generation_prompt")  # of the template
 _MEDIA = (
@@ -31,6 +33,8 @@ _ROLES |= {
     "ai": "assistant",
 }
 _OURS = {"messages", "tools", "tool_choice", "parallel_tool_calls", "warmline", "stream", "cache_control"}
+# The messages that a ledger still has, so that a history which is sent again is not read again.
+_READ: WeakValueDictionary[bytes, Message] = WeakValueDictionary()
 
 
 class Part(Markable):
@@ -127,7 +131,7 @@ class StreamOptions(Shape):
 class ChatRequest(common.OpenAIRequest):
     """The body of a Chat Completions request."""
 
-    messages: list[ChatMessage] = Field(min_length=1, max_length=common.MAX_MESSAGES)
+    messages: list[SkipValidation[ChatMessage]] = Field(min_length=1, max_length=common.MAX_MESSAGES)
     tools: Annotated[list[ChatTool], OrEmpty] = Field(default_factory=list)
     tool_choice: Any = None
     reasoning_effort: str | None = None
@@ -136,11 +140,9 @@ class ChatRequest(common.OpenAIRequest):
     session_id: str | None = None
 
 
-def to_turn(request: ChatRequest, body: Json, headers: Mapping[str, str]) -> Turn:
+def to_turn(request: ChatRequest, body: Json, headers: Mapping[str, str], tenant: str) -> Turn:
     ttl = request.cache.ttl
     marks = [mark for tool in request.tools for mark in tool.marks(-1, ttl)]
-    for index, message in enumerate(request.messages):
-        marks += [mark for part in (*message.content, message) for mark in part.marks(index, ttl)]
     changes = parity.CHAT.check(body)
     tools = [tool for at, one in enumerate(request.tools) if (tool := _tool(one, f"tools[{at}]", changes))]
     choice = _choice(request.tool_choice, request.parallel_tool_calls is not False)
@@ -148,10 +150,17 @@ def to_turn(request: ChatRequest, body: Json, headers: Mapping[str, str]) -> Tur
     if named := hosted.intersection(choice.names or ()):
         raise common.hosted_choice(min(named))
     controls = {key: body[key] for key in _CONTROLS if body.get(key) is not None}
+    messages = []
+    for index, raw in enumerate(request.messages):
+        if (message := _READ.get(key := digest(f"{tenant} {index}", to_json(raw)))) is None:
+            given, before = read(ChatMessage, raw, where := f"messages[{index}]"), len(changes) + len(marks)
+            marks += [mark for part in (*given.content, given) for mark in part.marks(index, ttl)]
+            message = _message(given, where, changes)
+            if len(changes) + len(marks) == before:
+                _READ[key] = message
+        messages.append(message)
     return Turn(
-        messages=tuple(
-            _message(message, f"messages[{i}]", changes) for i, message in enumerate(request.messages)
-        ),
+        messages=tuple(messages),
         tools=common.check_tools(tools),
         choice=choice,
         model=request.model or "",

@@ -38,7 +38,7 @@ async def chat(request: Request) -> Response:
     def exchange(body: Json) -> Chat:
         if request.app.state.forces_usage and body.get("stream"):
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-        return Chat(body, request.headers)
+        return Chat(body, request.headers, tenant_of(request))
 
     return await _generate(request, exchange)
 

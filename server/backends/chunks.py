@@ -14,6 +14,7 @@ from warmline.server.shapes import without
 from warmline.server.turn import Call, Json, Message
 
 _VLLM_RANDOM = "chatcmpl-tool-"  # begins the call ids that vLLM draws, which clients' cleaning would change
+_GOING_ON = {"finish_reason": None, "stop_reason": None}
 
 
 @dataclass
@@ -29,21 +30,26 @@ class _Choice:
     ending: Ending | None = None
     broken: list[str] = field(default_factory=list)  # tools that were called with no object
 
-    def add(self, choice: Json, delta: Json) -> tuple[str, str, list[CallPiece]]:
+    def read(self, text: str, reasoning: str = "", is_last: bool = False) -> tuple[str, str, list[CallPiece]]:
         """The reasoning, the text and the arguments that can be sent now."""
-        reasoning, text = delta.get("reasoning") or "", delta.get("content") or ""
         if self.thoughts:
             reasoning, text = self.thoughts.feed(text)
-            held = self.thoughts.finish() if choice.get("finish_reason") else ("", "")
+            held = self.thoughts.finish() if is_last else ("", "")
             reasoning, text = reasoning + held[0], text + held[1]
         reasoning = reasoning if self.shows_reasoning else ""
         pieces = []
         if self.reader:
             text, pieces = self.reader.feed(text), self.reader.pieces()
-        for position, part in enumerate(delta.get("tool_calls") or ()):
-            pieces += self._parsed(part.get("index", position), part)
         self.reasoning.append(reasoning)
         self.text.append(text)
+        return reasoning, text, pieces
+
+    def add(self, choice: Json, delta: Json) -> tuple[str, str, list[CallPiece]]:
+        """The same, for a choice of a chunk."""
+        given = delta.get("content") or "", delta.get("reasoning") or "", bool(choice.get("finish_reason"))
+        reasoning, text, pieces = self.read(*given)
+        for position, part in enumerate(delta.get("tool_calls") or ()):
+            pieces += self._parsed(part.get("index", position), part)
         if reason := choice.get("finish_reason"):
             rest, calls = self.reader.finish() if self.reader else ("", self._parsed_calls(reason))
             text += rest
@@ -115,7 +121,7 @@ class ChunkReader:
         self._choices: defaultdict[int, _Choice] = defaultdict(
             lambda: _Choice(reader() if reader else None, thoughts() if thoughts else None, shows_reasoning)
         )
-        self._silent = silent
+        self._silent, self._bare = silent, Json()
 
     @property
     def begun(self) -> int:
@@ -126,9 +132,15 @@ class ChunkReader:
     def broken(self) -> list[str]:
         return [name for choice in self._choices.values() for name in choice.broken]
 
+    def add_text(self, text: str) -> Delta | None:
+        """Takes more of the only choice, after its first chunk."""
+        reasoning, text, pieces = self._choices[0].read("" if self._silent else text)
+        return Delta(reasoning, text, self._bare, tuple(pieces)) if reasoning or text or pieces else None
+
     def add(self, chunk: Json, usage: Usage) -> Iterator[Event]:
         """Takes a chunk of a stream, or a whole reply."""
         if not self._choices:
+            self._bare = chunk | {"choices": [{"index": 0, "delta": {}, "logprobs": None} | _GOING_ON]}
             yield Start(usage)
         whole = chunk["object"] == "chat.completion"
         for choice in chunk["choices"]:
@@ -136,8 +148,6 @@ class ChunkReader:
             if self._silent:
                 delta |= {"content": "", "reasoning": None, "tool_calls": None}
             reasoning, text, pieces = self._choices[choice["index"]].add(choice, delta)
-            rest = without(delta, "content", "tool_calls")
-            rest |= {"reasoning": reasoning} if reasoning else {}
             if (
                 reasoning
                 or text
@@ -146,11 +156,7 @@ class ChunkReader:
                 or choice.get("logprobs")
                 or choice.get("token_ids")
             ):
-                sent = choice | {
-                    "delta": rest | {"content": text},
-                    "finish_reason": None,
-                    "stop_reason": None,
-                }
+                sent = choice | {"delta": without(delta, "content", "tool_calls")} | _GOING_ON
                 yield Delta(reasoning, text, chunk | {"choices": [sent]}, tuple(pieces))
         if whole or not chunk["choices"]:
             counts = chunk["usage"]

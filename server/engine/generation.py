@@ -200,10 +200,14 @@ class VllmEngine(engine.Engine):
         with as_request_errors(), _blaming_fields(job):
             async with aclosing(result):
                 async for chunk in result:
-                    if "error" in chunk:
+                    if isinstance(chunk, str):
+                        if delta := chunks.add_text(chunk):
+                            yield delta
+                    elif "error" in chunk:
                         raise _refusal(chunk["error"])
-                    for event in chunks.add(chunk, proxy.usage):
-                        yield self._placed(event, job)
+                    else:
+                        for event in chunks.add(chunk, proxy.usage):
+                            yield self._placed(event, job)
 
     def _placed(self, event: Event, job: Job) -> Event:
         """Says of an end whether the window had less room than the request asked for."""

@@ -1,5 +1,6 @@
 """vLLM's own renderers as our `Renderer`: Jinja, Python, Mistral's tokenizer and Harmony."""
 
+import copy
 import logging
 import re
 from argparse import Namespace
@@ -16,6 +17,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.renderers import ChatParams, renderer_from_config
 from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
+from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from warmline.scheduler import versions
@@ -42,6 +44,7 @@ class VllmRenderer(Renderer):
 
     def __init__(self, inner: Any, args: Namespace) -> None:
         self.inner, model, self._args = inner, inner.model_config, args
+        self._writer = _without_pool(inner)
         self._template = load_chat_template(args.chat_template)
         self._is_mistral = is_mistral_tokenizer(inner.tokenizer)
         self.codec = _mistral_codec(inner.tokenizer) if self._is_mistral else codec_of(inner.tokenizer)
@@ -69,7 +72,7 @@ class VllmRenderer(Renderer):
     def write(self, messages: Sequence[Message], tools: Sequence[Tool], options: Json) -> str | list[int]:
         ours = _IS_OURS.set(True)
         try:
-            _, prompt = self.inner.render_messages(
+            _, prompt = self._writer.render_messages(
                 [*map(self._shaped, messages)], self.params(tools, options)
             )
         finally:
@@ -136,6 +139,19 @@ def without_weights(args: Namespace) -> VllmRenderer:
     model = AsyncEngineArgs.from_cli_args(args).create_model_config()
     parts = {"parallel_config": ParallelConfig(), "observability_config": ObservabilityConfig()}
     return renderer_for(renderer_from_config(SimpleNamespace(model_config=model, **parts)), args)
+
+
+def _without_pool(inner: Any) -> Any:
+    """vLLM's pool copies the tokenizer for each thread that renders at once, which takes a second.
+
+    Writing a text changes nothing in a tokenizer, so our threads share one.
+    """
+    if not isinstance(inner.tokenizer, ThreadSafeHFTokenizerMixin):
+        return inner
+    own = copy.copy(inner)
+    own.tokenizer = object.__new__(type(inner.tokenizer).__bases__[0])
+    vars(own.tokenizer).update(vars(inner.tokenizer))
+    return own
 
 
 def _mistral_codec(tokenizer: Any) -> TokenCodec:

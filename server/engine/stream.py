@@ -36,8 +36,11 @@ async def direct(
     model: str,
     *args: Any,
     **options: Any,
-) -> AsyncGenerator[Json, None]:
-    """In place of the handler's `chat_completion_stream_generator`, which then writes only the usage."""
+) -> AsyncGenerator[Json | str, None]:
+    """In place of the handler's `chat_completion_stream_generator`, which then writes only the usage.
+
+    Between the first chunk and the last, it gives bare text.
+    """
     base = {"id": request_id, "object": "chat.completion.chunk", "created": int(time.time()), "model": model}
 
     def chunk(delta: Json, finish: str | None = None, stop: str | int | None = None) -> Json:
@@ -55,8 +58,10 @@ async def direct(
                 first = output
                 yield chunk({"role": handler.get_chat_request_role(request), "content": ""})
             tokens += choice.token_ids
-            if choice.text or choice.finish_reason:
+            if choice.finish_reason:
                 yield chunk({"content": choice.text}, choice.finish_reason, choice.stop_reason)
+            elif choice.text:
+                yield choice.text
 
     async def whole() -> AsyncIterator[Any]:
         choice.token_ids, choice.text, output.prompt_token_ids = tokens, "", first.prompt_token_ids

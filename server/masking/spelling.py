@@ -42,5 +42,10 @@ def spaced_regex(text: str) -> str:
 
 def unfinished(text: str, *words: str) -> int:
     """Where in `text` one of the words may be beginning; else its length."""
-    starts = range(max(len(text) - max(map(len, words)), 0), len(text))
-    return next((at for at in starts if any(word.startswith(text[at:]) for word in words)), len(text))
+    first = len(text)
+    for word in filter(None, words):  # this runs for every token
+        at = text.find(word[0], max(len(text) - len(word), 0))
+        while at >= 0 and not word.startswith(text[at:]):
+            at = text.find(word[0], at + 1)
+        first = first if at < 0 else min(first, at)
+    return first

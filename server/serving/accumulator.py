@@ -72,7 +72,7 @@ class ReplyAccumulator:
             text, self._gap = (self._gap + event.text, "") if event.text else ("", self._gap)
             (choice,) = event.chunk["choices"]
             # OpenAI's SDK would join a second role to the first.
-            delta = without(choice["delta"], "role") | {"content": text}
+            delta = without(choice["delta"], "role")
             chunk = without(event.chunk, "prompt_token_ids", "prompt_text")  # the first run has told those
             yield Delta(event.reasoning, text, chunk | {"choices": [choice | {"delta": delta}]}, event.calls)
 

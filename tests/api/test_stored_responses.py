@@ -92,7 +92,9 @@ def test_one_that_was_just_continued_is_not_the_oldest(stores):
 def test_a_conversation_past_the_quota_evicts_nothing_and_says_why(stores):
     store, response = stores[0], {"id": "big", "output": [], "warmline": {"changes": ()}}
     before = add(store, "a", text=THIRD * 2)
-    assert not asyncio.run(store.keep(Turn((), tenant="t"), response, [{"text": THIRD * 2}], before))
+    assert not asyncio.run(
+        store.keep(Turn((), tenant="t"), Addition(response, [{"text": THIRD * 2}], before))
+    )
     assert response["warmline"]["changes"][0]["kind"] == "store_failed" and has(store, "a")
     with pytest.raises(RequestError, match=r"never stored: .*responses_mb"):
         store.get("t", "big")
