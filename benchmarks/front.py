@@ -121,37 +121,29 @@ def _compared(pairs: Sequence[Sequence[float]]) -> tuple[str, str, str]:
 
 
 def neighbours_table(server: Server, rounds: int) -> Table:
-    """Each time beside a heavy request is held against the same percentile of the times alone."""
-    titles = (
-        "a small request beside",
-        "whose",
-        "that takes (s)",
-        "median: alone / beside (ms)",
-        "95th percentile",
-    )
-    grid = Table(*titles, "ratio", "worst (ms)", box=box.MARKDOWN)
+    """A reply shares the engine's steps with the heavy one's prefill. A count needs only the HTTP process."""
+    kinds = "a reply: alone / beside (ms)", "ratio", "a count of its tokens (ms)", "ratio"
+    grid = Table("a small request's 95th percentile, beside", "whose", *kinds, box=box.MARKDOWN)
     for (title, make), whose in product(heavy.REQUESTS.items(), ("its own tenant's", "another's")):
-        small = server.client if whose.startswith("its") else server.other
-        seconds, alone, beside = list[float](), list[float](), list[float]()
-        for _ in range(rounds):
-            send = make(server.client, random.Random(token_hex(4)))
-            alone += [_small(small) for _ in range(10)]
-            began = time.perf_counter()
-            beside += _beside(send, small)
-            seconds.append(time.perf_counter() - began)
-        medians, tails = ([1e3 * np.percentile(own, at) for own in (alone, beside)] for at in (50, 95))
-        times = (f"{usual:.0f} / {slowed:.0f}" for usual, slowed in (medians, tails))
-        figures = f"{tails[1] / tails[0]:.2f}x", f"{1e3 * max(beside):.0f}"
-        grid.add_row(title, whose, f"{median(seconds):.1f}", *times, *figures)
+        client, cells = server.client if whose.startswith("its") else server.other, list[str]()
+        for small in (partial(_small, client), partial(_counted, client)):
+            alone, beside = list[float](), list[float]()
+            for _ in range(rounds):
+                send = make(server.client, random.Random(token_hex(4)))
+                alone += [small() for _ in range(10)]
+                beside += _beside(send, small)
+            usual, slowed = (1e3 * np.percentile(own, 95) for own in (alone, beside))
+            cells += f"{usual:.0f} / {slowed:.0f}", f"{slowed / usual:.1f}x"
+        grid.add_row(title, whose, *cells)
     return grid
 
 
-def _beside(send: Callable[[], object], other: httpx.Client) -> Iterator[float]:
+def _beside(send: Callable[[], object], small: Callable[[], float]) -> Iterator[float]:
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(send)
-        yield _small(other)
+        yield small()
         while not running.done():
-            yield _small(other)
+            yield small()
         running.result()
 
 
@@ -161,4 +153,10 @@ def _small(client: httpx.Client) -> float:
     body = step.body | {"tools": [*step.body["tools"], heavy.tool_with_pattern(random.Random(), 0)]}
     began = time.perf_counter()
     client.post(turns.CHAT, json=body | {"max_tokens": 8, "ignore_eos": True}).raise_for_status()
+    return time.perf_counter() - began
+
+
+def _counted(client: httpx.Client) -> float:
+    began = time.perf_counter()
+    client.post("/v1/responses/input_tokens", json={"input": f"Case {token_hex(4)}."}).raise_for_status()
     return time.perf_counter() - began

@@ -326,7 +326,11 @@ class TurnIndex:
                 unique.update([found[0]] if found[1] and at else [])
         for served, count in votes.items():
             match = _Match(hashes, served, position[served], count, served in unique)
-            yield replace(match, position=served.length) if match.has_outline else match
+            if match.has_outline:
+                match = replace(match, position=served.length)
+            elif match.is_extended:
+                match = replace(match, position=max(match.position, served.length - 1))
+            yield match
 
     def _used(self, key: bytes) -> tuple[_Served, bool] | None:
         with self._lock:

@@ -6,11 +6,12 @@ import threading
 from contextlib import closing
 
 import pytest
-from support.agent import template, tool, user
+from support.agent import Server, template, tool, user
 from support.reducing import Reducing, source
-from support.scripted import ScriptedEngine
+from support.scripted import ScriptedEngine, served
 
 from warmline.kernels.lazy import cached_property
+from warmline.server.api.chat import Chat
 from warmline.server.backends.backend import Caller
 from warmline.server.backends.local import LocalBackend
 from warmline.server.config import Config, ContextSettings, Options
@@ -23,6 +24,7 @@ from warmline.server.planner.planner import Planner
 from warmline.server.rendering.codec import TokenCodec
 from warmline.server.rendering.encoding import Encoder
 from warmline.server.serving.service import Service
+from warmline.server.threads import TenantThreads
 from warmline.server.turn import Message, TooLong, Turn
 
 REPLY, PATIENCE = Message("assistant", ("Done.",)), 60
@@ -48,7 +50,10 @@ async def ask(service, tenant, *messages, context=None, **fields):
 @pytest.mark.parametrize(
     ("owner", "work"), [(Planner, "plan"), (MaskCompiler, "compile"), (Window, "recall")]
 )
-def test_a_tenant_is_served_while_anothers_work_is_stuck(tmp_path, monkeypatch, owner, work):
+@pytest.mark.parametrize("tenant", ["heavy", "another"])
+def test_a_request_is_served_while_another_conversations_work_is_stuck(
+    tmp_path, monkeypatch, owner, work, tenant
+):
     service, real = service_in(tmp_path), getattr(owner, work)
     is_stuck, may_go_on = threading.Event(), threading.Event()
 
@@ -61,13 +66,45 @@ def test_a_tenant_is_served_while_anothers_work_is_stuck(tmp_path, monkeypatch, 
     async def both():
         heavy = asyncio.create_task(ask(service, "heavy", context=ContextSettings()))
         await asyncio.to_thread(is_stuck.wait, PATIENCE)
-        await ask(service, "small", context=ContextSettings())
+        await asyncio.wait_for(ask(service, tenant, context=ContextSettings()), PATIENCE / 2)
         assert not heavy.done()
         may_go_on.set()
         await heavy
 
     monkeypatch.setattr(owner, work, stuck_once)
     asyncio.run(both())
+
+
+def test_work_for_one_conversation_is_done_in_order_and_holds_no_thread_while_it_waits():
+    threads, done, may_go_on = TenantThreads(2), [], threading.Event()
+
+    async def work():
+        first = threads.run("t", lambda: may_go_on.wait(PATIENCE) and done.append(0), queue="c")
+        queued = asyncio.gather(first, *(threads.run("t", done.append, at, queue="c") for at in range(1, 20)))
+        await asyncio.sleep(0)
+        await threads.run("t", done.append, "other", queue="d")
+        may_go_on.set()
+        await queued
+
+    asyncio.run(work())
+    assert done == ["other", *range(20)]
+
+
+def test_conversations_that_are_planned_at_once_get_their_own_prompts(tmp_path):
+    service, names = service_in(tmp_path), [f"Agent{number}x" for number in range(12)]
+
+    async def agent(name):
+        messages = [user(name)]
+        for step in range(30):
+            await ask(service, "", *messages, name=name)
+            messages += [REPLY, user(f"{name} {step}")]
+
+    async def all_agents():
+        await asyncio.gather(*map(agent, names))
+
+    asyncio.run(all_agents())
+    plain = Server()
+    assert all(job.tokens.tolist() == plain.plain(job.turn) for job, _ in service._local._engine.runs)
 
 
 def test_two_objects_work_out_a_property_at_once():
@@ -116,6 +153,39 @@ def test_a_lock_on_the_store_holds_up_no_plain_request_and_loses_no_route(tmp_pa
         assert service._router._unwritten
     service._router.remember(Turn((user("Other"),)), REPLY).result()
     assert not service._router._unwritten
+
+
+@pytest.mark.parametrize("headers", [("x-session-affinity", "x-correlation-id"), ("x-correlation-id",)])
+def test_a_load_tool_that_trims_its_last_message_has_one_conversation_for_each_id(tmp_path, headers):
+    """As `aiperf` replays a trace: a message loses its tail at the next turn, and a short one is gone."""
+    service = service_in(tmp_path)
+
+    def said(role, word, cut=0):
+        return {"role": role, "content": " ".join([word] * (400 - cut))}
+
+    def turns(task):
+        yield [said("user", task)]
+        yield [*(known := [said("user", task, 9), said("assistant", "a")]), said("user", "b")]
+        yield [*known, said("assistant", "c"), said("assistant", "d")]
+        yield [*known, said("assistant", "c"), said("assistant", "d", 5), said("user", "e")]
+
+    for step in zip(*map(turns, "xyz"), strict=True):
+        for messages in step:
+            turn = Chat({"messages": messages}, dict.fromkeys(headers, messages[0]["content"][0])).turn
+            served(service, turn, Options(), Caller("r", None))
+    hints = [job.hints for job, _ in service._local._engine.runs]
+    assert len({one.conversation for one in hints}) == 3
+    assert [one.continues for one in hints[3:]] == [one.lease for one in hints[:-3]]
+    assert all(one.may_return for one in hints[0 if len(headers) == 2 else 3 :])
+
+
+def test_a_gateways_new_correlation_id_parts_no_conversation(tmp_path):
+    service, messages, found = service_in(tmp_path), [{"role": "user", "content": "Hi"}], set()
+    for number in range(3):
+        turn = Chat({"messages": messages}, {"x-correlation-id": str(number)}).turn
+        found.add(served(service, turn, Options(), Caller("r", None)).report.conversation)
+        messages += [{"role": "assistant", "content": REPLY.text}, {"role": "user", "content": "More"}]
+    assert len(found) == 1
 
 
 def test_a_history_that_is_far_too_long_is_refused_unread(tmp_path, monkeypatch):

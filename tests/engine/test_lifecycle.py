@@ -9,12 +9,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
+import openai
 import psutil
 import pytest
 from support.grammars import closed
 from support.http import PATHS, PROTOCOLS, as_tenant, body, eventually, send, written
 from support.reducing import source
-from support.sdks import Step, request
+from support.sdks import Step, request, sdk_response
+from support.sockets import create, opened, until
+from websockets.exceptions import ConnectionClosed
 
 from warmline.benchmarks import workloads
 from warmline.benchmarks.inputs import read_recording
@@ -169,18 +172,51 @@ def test_a_full_disk_costs_the_storing_and_never_the_reply(first):
     assert stored(previous_response_id=earlier).json()["store"]
 
 
+def loop_step(client, states):
+    """One step of a tool loop in each state, by OpenAI's SDK: in a conversation, and over a WebSocket."""
+    sdk = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="one")
+    states = states or [{"conversation": sdk.conversations.create().id, "input": "Go."}, {"input": "Go."}]
+    fields = {
+        "tools": [{"type": "function"} | TOOLS[0]],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
+    with sdk.responses.connect() as connection:
+        for state, own in zip(states, (None, connection), strict=True):
+            reply = sdk_response(sdk, own, fields | state | {"max_output_tokens": 99}, {})
+            result = {
+                "type": "function_call_output",
+                "call_id": reply.output[-1].call_id,
+                "output": " ok" * 500,
+            }
+            yield (
+                state | {"input": [result]} | ({"previous_response_id": reply.id} if own else {}),
+                reply.usage.input_tokens,
+            )
+
+
 def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(first, serve):
     reduced = request("chat", "Read them all.", STEPS, TOOLS, warmline={"context": {"window": 5000}})
     reduced |= {"return_token_ids": True}
     before = first.client.post(PATHS["chat"], json=reduced).json()
     first.client.put(FILE, content=SECRET)
     stored = first.client.post(PATHS["responses"], json=body("responses", " word" * 200)).json()["id"]
+    states = None
+    for _ in range(2):
+        states, prompts = zip(*loop_step(first.client, states), strict=True)
     with ExitStack() as stack:
         endless = stream(stack, first.client, "chat")
+        idle, busy = (stack.enter_context(opened(first.client)) for _ in range(2))
+        create(busy, "Hi", tokens=300, ignore_eos=True)
+        until(busy, "response.output_text.delta")
         short = stream(stack, first.client, "messages", tokens=300)
         os.killpg(first.process.pid, signal.SIGTERM)  # as systemd does
         *_, ended, _ = short
         assert ended["usage"]["output_tokens"] == 300
+        assert until(busy)["response"]["usage"]["output_tokens"] == 300
+        for socket in (idle, busy):
+            with pytest.raises(ConnectionClosed, match="1012"):
+                until(socket)
         eventually(lambda: status(first.client, "/health") is None)
         first.process.terminate()
         assert "stopping" in failure(endless)
@@ -195,6 +231,9 @@ def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(fi
         assert after["prompt_token_ids"] == before["prompt_token_ids"] and client.get(FILE).text == SECRET
         assert (
             send(client, "responses", body("responses", "Go on.", previous_response_id=stored)).prompt > 200
+        )
+        assert all(
+            now > then + 500 for (_, now), then in zip(loop_step(client, states), prompts, strict=True)
         )
         assert workloads.replayed(second.folder / "traffic.jsonl")[0][0].path == PATHS["chat"]
 

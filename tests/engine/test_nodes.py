@@ -6,14 +6,14 @@ from contextlib import suppress
 import httpx
 import psutil
 import pytest
-from support.grammars import closed
-from support.http import body, eventually, send
+from support.http import eventually
+from support.parallel import FLAGS, check_masks_leases_and_the_tier
 
 from warmline.benchmarks.servers import COMMANDS, free_port, started
 
 pytestmark = pytest.mark.slow
 
-SHARED = "--load-format dummy --kv-cache-memory-bytes 100000000 --max-model-len 4096 --data-parallel-size 2"
+SHARED = f"{FLAGS} --data-parallel-size 2"
 LOCAL = "--data-parallel-size-local 1 --data-parallel-address 127.0.0.1"
 
 
@@ -36,10 +36,8 @@ def test_a_headless_rank_masks_and_killing_a_node_ends_its_engine(random_model, 
             started(command, tmp_path / "log") as (url, near),
             httpx.Client(base_url=url, timeout=600) as client,
         ):
-            request = body("chat", "Hi", [{"name": "ping", "parameters": closed()}], "required", tokens=200)
             for rank in "01":
-                reply = send(client, "chat", request, headers={"x-data-parallel-rank": rank})
-                assert reply.calls[0] == ("ping", {}) and not reply.cached
+                check_masks_leases_and_the_tier(client, **{"x-data-parallel-rank": rank})
 
             others = [child for node in (near, far) for child in psutil.Process(node.pid).children(True)]
             assert sum("EngineCore" in child.name() + "".join(child.cmdline()) for child in others) == 2

@@ -14,7 +14,7 @@ from support.agent import Server
 from support.http import PATHS, body, gauge, kept, send, steered
 from support.models import GRANITE
 from support.relay import relaying
-from support.sdks import Sdks, Step, request
+from support.sdks import Sdks, Step, request, sdk_response
 
 from warmline.server.measuring import cases
 from warmline.server.measuring.trial import Trial
@@ -163,7 +163,34 @@ def messages(url, stream):
         history += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
 
 
-@pytest.mark.parametrize("loop", [chat, responses, messages])
+def stateful(url, stream):
+    """By `conversation`, or over a WebSocket. Each turn sends only what is new."""
+    sdk, new = openai.OpenAI(base_url=f"{url}/v1", api_key="-"), TASK
+    follows = {"store": False} if stream else {"conversation": sdk.conversations.create().id}
+    with sdk.responses.connect() as connection:
+        for step in range(4):
+            request = {"instructions": instructions(step), "input": new, "temperature": 0} | follows
+            request |= {
+                "tools": [{"type": "function"} | tool for tool in TOOLS],
+                "parallel_tool_calls": False,
+            }
+            reply = sdk_response(sdk, connection if stream else None, request, STABLE)
+            calls = [one for one in reply.output if one.type == "function_call"]
+            made = [(one.call_id, one.name, json.loads(one.arguments)) for one in calls]
+            yield (
+                reply.output_text,
+                made,
+                reply.usage.input_tokens,
+                reply.usage.input_tokens_details.cached_tokens,
+            )
+            new = [
+                {"type": "function_call_output", "call_id": one.call_id, "output": RESULTS[one.name]}
+                for one in calls
+            ]
+            follows |= {"previous_response_id": reply.id} if stream else {}
+
+
+@pytest.mark.parametrize("loop", [chat, responses, messages, stateful])
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_tool_loop_finishes_with_its_history_cached(url, loop, stream):
     made, before, answer = [], 0, ""

@@ -24,6 +24,7 @@ from warmline.server.planner.planner import Limits
 from warmline.server.rendering.codec import BREAK
 from warmline.server.rendering.effort import with_known_effort
 from warmline.server.rendering.probe import Prober
+from warmline.server.rendering.prompt import Prompter
 from warmline.server.rendering.template import chat_message
 from warmline.server.turn import Call, Message, RequestError, Tool
 
@@ -46,6 +47,7 @@ VALUES = [
 ]
 SAID = re.compile(r"Said\d+\.")
 CUE = 24  # tokens at a prompt's end, from its last message's closing on
+LOOKS_FAR = ()  # families whose templates take no excerpt
 _numbers = count(1000)
 
 
@@ -339,3 +341,27 @@ def test_the_docs_say_what_the_check_finds(model):
     assert (
         table_row(model.name, model.checked) in (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     )
+
+
+@pytest.mark.parametrize(("thinks", "floats"), [(True, False), (False, True)])
+def test_an_excerpt_gives_the_whole_renderings_text_and_places(model, thinks, floats, monkeypatch):
+    session, prompter, used = Session(model, thinks), Prompter._excerpted, []
+    session.volatile = (r"It is \d+:\d+",) * floats
+
+    def checked(own, given, earlier):
+        if rendering := prompter(own, given, earlier):
+            used.append(whole := own._whole(given))
+            assert (
+                "".join(one.text for one in rendering.kept) + rendering.text[rendering.start :] == whole.text
+            )
+            keys = [("system", 0), ("history", 0), ("history", len(given.history) - 1)]
+            keys += [("note", len(given.notes) - 1)] * bool(given.notes)
+            assert [*map(own._spans(rendering), keys)] == [*map(own._spans(whole), keys)]
+        return rendering
+
+    monkeypatch.setattr(Prompter, "_excerpted", checked)
+    for number, calls in enumerate([1, 0, *[1, 2] * 8, 0, 1, 0, 0, 2, 1, 1, 0, 1]):
+        session.system = re.sub(r"10:\d+", f"10:{number // 3:02}", session.system)
+        session.turn(calls)
+    session.assert_each_once()
+    assert len(used) >= 5 or model.name in LOOKS_FAR

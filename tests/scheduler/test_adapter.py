@@ -296,3 +296,15 @@ def test_the_longest_wait_follows_the_models_speed_unless_it_is_set(token_s, ask
     for _ in range(4):
         rig.step(0, took=lambda tokens: token_s * (tokens - 1))  # a step has one anyway
     assert rig.scheduler.admission.queue.max_wait_s == pytest.approx(wait_s)
+
+
+@pytest.mark.parametrize("gone", ["a", "b"])
+def test_the_lease_of_a_conversation_whose_client_has_gone_gives_way_first(gone):
+    from vllm.v1.request import RequestStatus
+
+    rig = Rig()
+    for name in "ab":
+        rig.serve(name, 400, tenant="t", conversation=name, lease=name, may_return=True)
+    rig.scheduler.finish_requests([f"warmline.doubt:t:{gone}"], RequestStatus.FINISHED_ABORTED)
+    rig.serve("flood", 500)
+    assert rig.serve("b" if gone == "a" else "a", 400) >= 384 > rig.serve(gone, 400)

@@ -143,3 +143,14 @@ class Sdks:
         prompt = usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
         text = "".join(block.text for block in reply.content if block.type == "text")
         return text, calls, prompt, usage.cache_read_input_tokens, report
+
+
+def sdk_response(sdk, connection, request, extra):
+    """By OpenAI's SDK, over its WebSocket if there is a `connection`. `extra` has fields that it lacks."""
+    if connection is None:
+        return sdk.responses.create(**request, extra_body=extra)
+    connection.send({"type": "response.create", **request, **extra})
+    end = next(
+        one for one in connection if one.type in ("response.completed", "response.incomplete", "error")
+    )
+    return end.response

@@ -7,8 +7,9 @@ from collections import Counter
 
 import httpx
 import pytest
-from support.http import PATHS, body, gauge, kept, send
+from support.http import PATHS, body, eventually, forget_all, gauge, kept, send
 from support.router import routing
+from support.sockets import opened, respond
 
 from warmline.benchmarks import workloads
 from warmline.benchmarks.replay import Load, connect, replay, timed
@@ -50,11 +51,51 @@ def test_each_recorded_client_keeps_its_replica_and_they_spread_out(router, each
                 places.append(tuple(now > then for now, then in zip(served(), before, strict=True)))
         return hit_rate(samples), Counter(places)
 
-    alone, _ = asyncio.run(replayed(str(each[0].base_url)))
     routed, places = asyncio.run(replayed(str(router.base_url)))
+    alone, _ = asyncio.run(replayed(str(each[0].base_url)))
     print(f"\nhit rate {routed:.1%}, against {alone:.1%} on one replica; conversations {[*places.values()]}")
     assert places.keys() == {(True, False), (False, True)} and min(places.values()) >= places.total() / 3
     assert routed >= 0.95 * alone > 0.7
+
+
+def test_new_conversations_avoid_a_full_replica_and_none_moves(router, each):
+    def served():
+        return [gauge(replica, "warmline_prompt_tokens_total") for replica in each]
+
+    def run(client, conversations):
+        async def replayed():
+            async with connect(str(client.base_url)) as own:
+                return await replay(own, conversations, Load(1, 2), lambda: None)
+
+        before = served()
+        samples, _ = asyncio.run(replayed())
+        return hit_rate(samples), [now > then for now, then in zip(served(), before, strict=True)]
+
+    for replica in each:
+        forget_all(replica)
+    (old,) = workloads.generated(1, 4, 1500, 50, "old")
+    full = run(router, [old[:2]])[1].index(True)
+    run(each[full], workloads.generated(5, 1, 8000, 50, "filling"))
+    eventually(lambda: router.weights()[full] == 1 and router.weights()[1 - full] > 50)
+
+    routed, places = run(router, workloads.generated(8, 6, 1500, 50, "new"))
+    assert places == [full == 1, full == 0] and run(router, [old[2:]])[1] == [full == 0, full == 1]
+    alone, _ = run(each[1 - full], workloads.generated(8, 6, 1500, 50, "alone"))
+    print(f"\nhit rate {routed:.1%}, against {alone:.1%} on one replica")
+    assert routed >= alone - 0.02 > 0.7
+
+
+def test_a_conversation_and_a_websocket_go_through_the_router(router):
+    for task in range(4):
+        own = router.post("/v1/conversations", json={}).json()["id"]
+        first = send(router, "responses", body("responses", f"{task}" + " own" * 500, conversation=own))
+        assert send(router, "responses", body("responses", "Go on.", conversation=own)).cached >= kept(
+            first.prompt
+        )
+        with opened(router) as connection:
+            response = respond(connection, f"{task}" + " socket" * 500)
+        later = body("responses", "Go on.", previous_response_id=response["id"])
+        assert send(router, "responses", later).cached >= kept(response["usage"]["input_tokens"])
 
 
 def test_a_chain_of_responses_and_its_forks_stay_with_their_cache(router):

@@ -15,6 +15,7 @@ server.operator_keys_file = "operator.keys"
 team = { keys_file = "team.keys" }
 crowd = { keys_file = "crowd.keys" }
 idle = { keys_file = "idle.keys" }
+sockets = { keys_file = "sockets.keys" }
 gateway = { keys_file = "gateway.keys", trust_kv_transfer = true }
 
 [machines.read_first]
@@ -64,7 +65,7 @@ def client(start, random_model, relay, tmp_path_factory):
     """
     folder = tmp_path_factory.mktemp("config")
     (folder / "warmline.toml").write_text(CONFIG.replace("RELAY", relay.url))
-    for name in ("operator", "team", "crowd", "idle", "gateway"):
+    for name in ("operator", "team", "crowd", "idle", "sockets", "gateway"):
         (folder / f"{name}.keys").write_text(name)
     flags = (
         "--load-format dummy --served-model-name tiny --num-gpu-blocks-override 1281 --max-model-len 40000"
