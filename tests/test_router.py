@@ -121,13 +121,23 @@ def test_what_names_no_conversation_is_a_new_one(router):
 @pytest.mark.slow
 def test_a_new_replica_takes_the_new_conversations_and_no_old_one(tmp_path):
     port = free_port()
-    with replica(weight=1) as old, routing([old.address, f"127.0.0.1:{port}"], tmp_path) as router:
-        eventually(lambda: router.weights() == [1, None])
+    with replica(weight=0) as old, routing([old.address, f"127.0.0.1:{port}"], tmp_path) as router:
+        eventually(lambda: router.weights() == [0, None])
         assert set(ports_of(router, range(20))) == {old.server_port}  # though it is full
         with replica(port=port):
-            eventually(lambda: router.weights() == [1, 100])
+            eventually(lambda: router.weights() == [0, 100])
             assert set(ports_of(router, range(20))) == {old.server_port}
-            assert Counter(ports_of(router, range(20, 70)))[port] >= 49
+            assert set(ports_of(router, range(20, 70))) == {port}
+
+
+@pytest.mark.slow
+def test_most_go_where_most_room_is_and_they_stay_when_that_fills(tmp_path):
+    with replica(10) as one, replica(90) as two, routing([one.address, two.address], tmp_path) as router:
+        eventually(lambda: router.weights() == [10, 90])
+        assert Counter(placed := ports_of(router, range(50)))[two.server_port] in range(43, 48)
+        one.weight = two.weight = 0
+        eventually(lambda: router.weights() == [0, 0])
+        assert ports_of(router, range(50)) == placed and len(set(ports_of(router, range(50, 54)))) == 2
 
 
 @pytest.mark.slow

@@ -19,8 +19,8 @@ class Http(H11Protocol):
     def data_received(self, data: bytes) -> None:
         if data != _ASKING or self.cycle is not None:
             return super().data_received(data)
-        # The weight doubles with each 15% of room. It is never 0, or a full fleet would take nothing new.
-        self.transport.write(b"%d%%\n" % round(100 ** self.config.app.state.room()))
+        # Squared, so that most new conversations go where most room is. Under a tenth counts as none.
+        self.transport.write(b"%d%%\n" % int(100 * self.config.app.state.room() ** 2))
         self.transport.close()
 
 

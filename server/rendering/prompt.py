@@ -169,7 +169,10 @@ class Prompter:
         def span(key: SpanKey) -> Span | None:
             if (own := excerpt.key(given, key)) is None:
                 return far(key)
-            return shifted(near(own[0]), left_out() if own[1] else 0)
+            found, first = near(own[0]), near(("history", 0))
+            if key[0] == "system" and found and not (first and found.start < first.start):
+                return far(key)  # the template has it at the last question
+            return shifted(found, left_out() if own[1] else 0)
 
         return span
 

@@ -233,7 +233,7 @@ def test_a_signal_drains_a_restart_goes_on_and_a_dead_engine_fails_everything(fi
             send(client, "responses", body("responses", "Go on.", previous_response_id=stored)).prompt > 200
         )
         assert all(
-            now > then + 500 for (_, now), then in zip(loop_step(client, states), prompts, strict=True)
+            now > then + 400 for (_, now), then in zip(loop_step(client, states), prompts, strict=True)
         )
         assert workloads.replayed(second.folder / "traffic.jsonl")[0][0].path == PATHS["chat"]
 

@@ -1,5 +1,6 @@
 """Two data-parallel ranks, of which one is started apart, as on a further node."""
 
+import re
 import subprocess
 from contextlib import suppress
 
@@ -37,7 +38,8 @@ def test_a_headless_rank_masks_and_killing_a_node_ends_its_engine(random_model, 
             httpx.Client(base_url=url, timeout=600) as client,
         ):
             for rank in "01":
-                check_masks_leases_and_the_tier(client, **{"x-data-parallel-rank": rank})
+                check_masks_leases_and_the_tier(client, rank == "0", **{"x-data-parallel-rank": rank})
+            assert re.search("Self-test passed.*lease.*tiers", (tmp_path / "log").read_text())
 
             others = [child for node in (near, far) for child in psutil.Process(node.pid).children(True)]
             assert sum("EngineCore" in child.name() + "".join(child.cmdline()) for child in others) == 2

@@ -1,7 +1,6 @@
-"""Two workers that share each layer, with adapters. `EXECUTOR=ray` runs them on Ray, if that is installed."""
+"""Two workers that share each layer, with adapters."""
 
 import json
-import os
 
 import pytest
 import torch
@@ -36,7 +35,6 @@ def client(start, random_model, tmp_path_factory):
     (folder / "warmline.toml").write_text('server.operator_keys_file = "operator.keys"')
     flags = f"{FLAGS} --prefix auto --tensor-parallel-size 2 --api-key one --config {folder}/warmline.toml"
     flags += f" --enable-lora --lora-modules first={save_adapter(folder / 'first', 0)}"
-    flags += f" --distributed-executor-backend {os.environ.get('EXECUTOR', 'mp')}"
     under = ["env", "VLLM_ENABLE_V1_MULTIPROCESSING=1"]
     with start(random_model, *flags.split(), "--hf-overrides", json.dumps(HEADS), under=under) as client:
         yield client

@@ -47,7 +47,7 @@ VALUES = [
 ]
 SAID = re.compile(r"Said\d+\.")
 CUE = 24  # tokens at a prompt's end, from its last message's closing on
-LOOKS_FAR = ()  # families whose templates take no excerpt
+LOOKS_FAR = ("gpt-oss",)  # families whose templates take no excerpt
 _numbers = count(1000)
 
 
@@ -354,9 +354,12 @@ def test_an_excerpt_gives_the_whole_renderings_text_and_places(model, thinks, fl
             assert (
                 "".join(one.text for one in rendering.kept) + rendering.text[rendering.start :] == whole.text
             )
-            keys = [("system", 0), ("history", 0), ("history", len(given.history) - 1)]
-            keys += [("note", len(given.notes) - 1)] * bool(given.notes)
-            assert [*map(own._spans(rendering), keys)] == [*map(own._spans(whole), keys)]
+            texts = {("system", 0): given.system[0], ("history", 0): given.history[0]}
+            texts |= {("history", len(given.history) - 1): given.history[-1]}
+            texts |= {("note", at): note for at, note in [*enumerate(given.notes)][-1:]}
+            for key, part in texts.items():
+                span, wanted = own._spans(rendering)(key), own._spans(whole)(key)
+                assert span == wanted or (not wanted and whole.text.startswith(part.text[:9], span.start))
         return rendering
 
     monkeypatch.setattr(Prompter, "_excerpted", checked)

@@ -26,11 +26,11 @@ def routing(urls, folder, **variables):
     """Its client has `weights()`: each replica's, as the router has last heard it, or None if it is down."""
     address, state = f"127.0.0.1:{free_port()}", folder / "state"
     text = (FOLDER / "haproxy.cfg").read_text().replace("bind :8000", f"bind {address}")
-    text = re.sub(r"    server r\d .*\n", "", text).replace(
-        "\nglobal\n", f"\nglobal\n    stats socket {state}\n"
-    )
+    text = text.replace("\nglobal\n", f"\nglobal\n    stats socket {state}\n")
     for number, url in enumerate(urls):
-        text += f"    server r{number} {url.removeprefix('http://')} agent-port {url.rpartition(':')[2]}\n"
+        own = f"{url.removeprefix('http://')} agent-port {url.rpartition(':')[2]}"
+        text = text.replace(f'"warmline-{number}.${{REPLICAS}}:8000"', own)
+    text = re.sub(r'    server .*"warmline-.*\n', "", text)
     (folder / "haproxy.cfg").write_text(text)
 
     def is_up():
@@ -45,7 +45,7 @@ def routing(urls, folder, **variables):
 
     def weights():
         rows = [line.split(",") for line in ask("show stat").splitlines() if re.match(r"replicas,r\d", line)]
-        return [int(row[18]) if row[17].startswith("UP") else None for row in rows]
+        return [None if row[17].startswith("DOWN") else int(row[18]) for row in rows]
 
     command = [haproxy(), "-db", "-dW", "-f", folder / "haproxy.cfg"]
     with (

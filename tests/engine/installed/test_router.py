@@ -51,10 +51,12 @@ def test_each_recorded_client_keeps_its_replica_and_they_spread_out(router, each
                 places.append(tuple(now > then for now, then in zip(served(), before, strict=True)))
         return hit_rate(samples), Counter(places)
 
+    before = served()
     routed, places = asyncio.run(replayed(str(router.base_url)))
+    tokens = [now - then for now, then in zip(served(), before, strict=True)]
     alone, _ = asyncio.run(replayed(str(each[0].base_url)))
-    print(f"\nhit rate {routed:.1%}, against {alone:.1%} on one replica; conversations {[*places.values()]}")
-    assert places.keys() == {(True, False), (False, True)} and min(places.values()) >= places.total() / 3
+    print(f"\nhit rate {routed:.1%}, against {alone:.1%} on one replica; tokens {tokens}")
+    assert places.keys() == {(True, False), (False, True)} and min(tokens) >= sum(tokens) / 3
     assert routed >= 0.95 * alone > 0.7
 
 
@@ -76,7 +78,7 @@ def test_new_conversations_avoid_a_full_replica_and_none_moves(router, each):
     (old,) = workloads.generated(1, 4, 1500, 50, "old")
     full = run(router, [old[:2]])[1].index(True)
     run(each[full], workloads.generated(5, 1, 8000, 50, "filling"))
-    eventually(lambda: router.weights()[full] == 1 and router.weights()[1 - full] > 50)
+    eventually(lambda: router.weights()[full] == 0 and router.weights()[1 - full] > 50)
 
     routed, places = run(router, workloads.generated(8, 6, 1500, 50, "new"))
     assert places == [full == 1, full == 0] and run(router, [old[2:]])[1] == [full == 0, full == 1]

@@ -157,4 +157,4 @@ def test_a_connections_end_stops_its_reply_and_gives_its_room_back(client):
     eventually(lambda: gauge(client, "warmline_room") > room + 0.15)
     with socket.create_connection((client.base_url.host, client.base_url.port)) as router:
         router.sendall(b"room\n")
-        assert 1 <= int(router.recv(99).removesuffix(b"%\n")) <= 100
+        assert 0 <= int(router.recv(99).removesuffix(b"%\n")) <= 100
