@@ -2,9 +2,8 @@
 
 import argparse
 import asyncio
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -16,23 +15,32 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from warmline.benchmarks import report, workloads
 from warmline.benchmarks.arguments import (
-    NO_PLOT,
     add_server_options,
-    can_plot,
     positive,
     seconds,
     servers,
-    show,
 )
 from warmline.benchmarks.replay import Load, connect, replay
+from warmline.benchmarks.servers import gained
 from warmline.benchmarks.workloads import EVENTS, Conversation
 
-_SUITES = ("chat", "quality", "context", "scheduler", "front", "drafts", "planner", "masks", "steps")
+_SUITES = (
+    "traces",
+    "chat",
+    "quality",
+    "context",
+    "scheduler",
+    "front",
+    "drafts",
+    "planner",
+    "masks",
+    "steps",
+)
 
 
 def run(argv: Sequence[str]) -> None:
     if argv and argv[0] in _SUITES:
-        return import_module(f"warmline.benchmarks.{argv[0]}").run(argv[1:])
+        return import_module(f"warmline.benchmarks.{argv[0].replace('traces', 'agent_traces')}").run(argv[1:])
     parser = _parser()
     args, flags = parser.parse_known_args(argv)
     results: dict[str, dict[str, report.Figures]] = {}
@@ -53,17 +61,7 @@ def run(argv: Sequence[str]) -> None:
     except httpx.HTTPError as error:
         raise SystemExit(f"warmline: {error.request.url}: {error}") from None
 
-    show(report.table(results))
-    figures_json = {
-        name: {server: asdict(own) for server, own in row.items()} for name, row in results.items()
-    }
-    (args.out / "results.json").write_text(json.dumps(figures_json, indent=2) + "\n")
-    console.print(f"Wrote {args.out / 'results.json'}")
-    if can_plot():
-        report.plot(results, args.out / "results.png")
-    console.print(f"Wrote {args.out / 'results.png'}" if can_plot() else NO_PLOT)
-    if not all(own.turns for row in results.values() for own in row.values()):
-        raise SystemExit("warmline: a server refused a whole workload")
+    report.publish(results, args.out)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -103,7 +101,7 @@ def _workloads(args: argparse.Namespace) -> dict[str, list[Conversation]]:
             name = path.name if event == "clean" else f"{path.name} + {event}"
             try:
                 work[str(path) if name in work else name] = workloads.disturbed(read, event)
-            except (LookupError, ZeroDivisionError):
+            except (LookupError, TypeError, ZeroDivisionError):
                 raise ValueError(f"{path}: the event {event!r} needs Chat requests with tools") from None
     return work
 
@@ -116,8 +114,9 @@ async def _measure(
         await replay(client, workloads.generated(1, 2, 0, 10, "warm-up"), Load(1, 4), lambda: None)
         for name, conversations in work.items():
             task = bar.add_task(escape(f"{server}: {name}"), total=sum(map(len, conversations)))
+            before = gained(url, args.api_key)
             figures = report.summarise(*await replay(client, conversations, load, partial(bar.advance, task)))
-            results[name] = figures
+            results[name] = replace(figures, gained_tokens=gained(url, args.api_key, before))
             problem = f", {figures.errors} errors, the first: {figures.first_error}" if figures.errors else ""
             bar.console.print(f"{server}: {name}: {figures.turns} turns{problem}")
     return results

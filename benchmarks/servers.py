@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -62,12 +63,21 @@ def started(
 
 
 def wait_for_verdicts(url: str, key: str = "") -> None:
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    while True:
-        overview = httpx.get(f"{url}/v1/warmline/overview", headers=headers, trust_env=False, timeout=_STOP_S)
-        if not (overview.is_success and overview.json()["rewrites"]["running"]):
-            return
+    while (shown := _overview(url, key)) and shown["rewrites"]["running"]:
         time.sleep(1)
+
+
+def gained(url: str, key: str | None, since: int | None = 0) -> int | None:
+    """The tokens that a server says it has gained over stock vLLM. None if it is not Warmline."""
+    return tokens - (since or 0) if (tokens := _overview(url, key).get("gained_tokens")) is not None else None
+
+
+def _overview(url: str, key: str | None) -> dict[str, Any]:
+    address = f"{url.rstrip('/').removesuffix('/v1')}/v1/warmline/overview"
+    shown = httpx.get(
+        address, headers={"authorization": f"Bearer {key}"} if key else {}, timeout=_STOP_S, trust_env=False
+    )
+    return dict(shown.json()) if shown.is_success else {}
 
 
 def _is_healthy(url: str) -> bool:

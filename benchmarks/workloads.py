@@ -43,10 +43,18 @@ def _named(name: str, body: Json) -> Step:
 
 
 def _clock(step: Step, turn: int) -> Step:
-    first, *rest = step.body["messages"]
-    now = datetime(2026, 3, 2, 9, 0) + timedelta(seconds=47 * turn)
-    first = first | {"content": f"Current time: {now:%Y-%m-%d %H:%M:%S}\n{first['content']}"}
-    return replace(step, body=step.body | {"messages": [first, *rest]})
+    """At the top of the instructions, in any protocol."""
+    now, body = datetime(2026, 3, 2, 9, 0) + timedelta(seconds=47 * turn), step.body
+
+    def timed(content: str | list[Json]) -> str | list[Json]:
+        if isinstance(content, str):
+            return f"Current time: {now:%Y-%m-%d %H:%M:%S}\n{content}"
+        return [content[0] | {"text": timed(content[0]["text"])}, *content[1:]]
+
+    if key := next(filter(body.get, ("system", "instructions")), None):
+        return replace(step, body=body | {key: timed(body[key])})
+    first, *rest = body[key := "input" if "input" in body else "messages"]
+    return replace(step, body=body | {key: [first | {"content": timed(first["content"])}, *rest]})
 
 
 def _tools(step: Step, turn: int) -> Step:

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from warmline.scheduler.gauges import SERIES
-from warmline.server.reply import Report, Usage
+from warmline.server.reply import Gain, Report, Usage
 
 PLANNER_FAULTS = Counter("warmline_planner_faults", "Turns served plainly because planning failed")
 ROOM = Gauge("warmline_room", "The share of the cache that is free for new conversations")
@@ -23,6 +23,12 @@ _PROMPT = _Counter("warmline_prompt_tokens", "Prompt tokens, by where they came 
 _LOADED = _Counter("warmline_loaded_tokens", "Cached prompt tokens that came from a tier", ["tenant", "tier"])
 _OUTPUT = _Counter("warmline_output_tokens", "Tokens that the model wrote", ["tenant"])
 _MISSED = _Counter("warmline_missed_tokens", "Prompt tokens computed because of a miss", ["tenant", "cause"])
+_GAINED = Gauge(
+    "warmline_gained_tokens", "Prompt tokens gained over stock vLLM", ["tenant", "cause"], registry=_TENANTS
+)
+TOKEN_S = Gauge(
+    "warmline_prefill_token_seconds", "What a gained token is worth: the mean time to prefill one"
+)
 _SECONDS = [0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
 _WAITS = _Histogram("warmline_first_token_seconds", "What clients waited", ["tenant"], buckets=_SECONDS)
 _SHARES = [tenth / 10 for tenth in range(1, 11)]
@@ -38,7 +44,8 @@ TENANT_NAMES = {"": "default"}  # by id, which says too much of a key to be a la
 BY_TENANT = ContextVar("by_tenant", default=False)  # whether this request may see each tenant's rows
 
 
-def count(report: Report, usage: Usage, tenant: str = "") -> None:
+def count(report: Report, usage: Usage, gain: Gain, tenant: str = "") -> None:
+    gained(gain, tenant)
     name = TENANT_NAMES.get(tenant, "")
     _PROMPT.labels(name, "cache").inc(usage.cached)
     _PROMPT.labels(name, "computed").inc(usage.prompt - usage.cached)
@@ -55,6 +62,11 @@ def count(report: Report, usage: Usage, tenant: str = "") -> None:
             _PARTS.labels(name, part).inc(tokens)
         for kind in health.warnings:
             _WARNINGS.labels(name, kind).inc()
+
+
+def gained(gain: Gain, tenant: str) -> None:
+    for cause, tokens in vars(gain).items():
+        _GAINED.labels(TENANT_NAMES.get(tenant, ""), cause).inc(tokens)
 
 
 def waited(tenant: str, seconds: float) -> None:

@@ -111,6 +111,22 @@ class CachedIn:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """Prompt tokens gained over stock vLLM, by cause. Each is negative where we cost more."""
+
+    planner: int = 0  # changes that cost us no miss, less the notes that told of them
+    leases: int = 0  # blocks that the GPU kept, and stock's would have lost
+    tiers: int = 0  # blocks that came from RAM or disk
+
+    def __add__(self, other: "Gain") -> "Gain":
+        return Gain(self.planner + other.planner, self.leases + other.leases, self.tiers + other.tiers)
+
+    @property
+    def tokens(self) -> int:
+        return self.planner + self.leases + self.tiers
+
+
+@dataclass(frozen=True)
 class Report:
     """The `warmline` field of a reply."""
 

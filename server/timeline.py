@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from warmline.server.reply import Miss
 from warmline.server.turn import RequestError
 
 _TRACER = trace.get_tracer("warmline")  # vLLM's --otlp-traces-endpoint gives it somewhere to go
@@ -43,6 +44,7 @@ class Timeline:
             )
         self.conversation = ""
         self.is_answered = False
+        self.miss: Miss | None = None  # of a run that was given up
         self.error: RequestError | None = None
 
     @contextmanager
@@ -69,6 +71,19 @@ class Timeline:
         steps = self._seconds["run"] + self._seconds["tools"]
         parts = self._seconds["summary"], steps, queue, prefill
         return Wait(*parts, max(first_token_at - self._waiting_since - sum(parts), 0))
+
+    def spent(self) -> dict[str, float]:
+        """The seconds since the client last had a reply, for a request that has failed."""
+        own, total = self._seconds, time.monotonic() - self._waiting_since
+        parts = {
+            "summary": own["summary"],
+            "tools": own["tools"],
+            "model": own["run"] - own["plan"] - own["mask"],
+        }
+        return {
+            name: max(seconds, 0)
+            for name, seconds in (parts | {"preparing": total - sum(parts.values())}).items()
+        }
 
     def heard(self) -> None:
         """The client has had a reply, so the wait for any further run starts now."""

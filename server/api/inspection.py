@@ -39,6 +39,8 @@ async def overview(request: Request) -> Response:
     state, accounts = request.app.state, service_of(request).records.accounts
     shown = views.overview(_account(request), state.read_gauges(), state.block_tokens)
     shown |= {"tenant": state.tenants.names[_tenant(request)], "has_keys": state.tenants.has_keys}
+    service = service_of(request)
+    shown["gain"] = views.gain(_account(request).totals, service.records.token_s(), service.estimated)
     shown["rewrites"] = state.measuring.json()
     if _is_operator(request):
         shown["tenants"] = [views.summary(accounts[one], name) for one, name in state.tenants.names.items()]
@@ -51,14 +53,15 @@ async def conversations(request: Request) -> Response:
         raise RequestError(f"sort: it must be one of {', '.join(views.ORDERS)}", "sort")
     words = request.query_params.get("q", "")
     found = views.found(_account(request), words, order, reads_titles=not _is_operator(request))
-    listed = list(map(views.listed, found[_page(request)]))
+    failed = views.failed(_account(request))
+    listed = [views.listed(one) | {"failed": failed[one.id]} for one in found[_page(request)]]
     return _answer(request, {"conversations": listed, "total": len(found)})
 
 
 @router.get("/v1/warmline/failures")
 async def failures(request: Request) -> Response:
-    name = request.query_params.get("conversation")
-    found = [one for one in reversed(_account(request).failures) if name in (None, one.conversation)]
+    name, words = request.query_params.get("conversation"), request.query_params.get("q", "")
+    found = views.failures(_account(request), name, words, reads_messages=not _is_operator(request))
     return _answer(request, {"failures": list(map(asdict, found[_page(request)])), "total": len(found)})
 
 

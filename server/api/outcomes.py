@@ -49,5 +49,15 @@ def _report(request: HTTPConnection, path: str, timeline: Timeline) -> None:
     metrics.REQUESTS.labels(name, cause or "served").inc()
     if error and name:
         seconds = time.monotonic() - timeline.began
-        failure = Failure(time.time(), path, timeline.conversation, status, cause, str(error), seconds)
+        failure = Failure(
+            time.time(),
+            path,
+            timeline.conversation,
+            status,
+            cause,
+            str(error),
+            seconds,
+            timeline.spent(),
+            timeline.miss,
+        )
         state.warmline.records.fail(tenant, failure)

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from warmline.server.api import lanes
 from warmline.server.api.chat import Chat
 from warmline.server.api.chat_in import ChatRequest
-from warmline.server.api.common import Exchange, new_id
+from warmline.server.api.common import MAX_ID, Exchange, new_id
 from warmline.server.api.live import LiveStream
 from warmline.server.api.messages import Count, Messages
 from warmline.server.api.outcomes import timeline_of
@@ -109,9 +109,17 @@ def _stateful(kind: Callable[..., E], request: Request) -> Callable[[Json], E]:
 
 async def _generate(request: Request, read: Callable[[Json], Exchange]) -> Response:
     timeline = timeline_of(request)
+
+    def named(body: Json) -> Exchange:
+        """A request that is refused unread is listed under the name that it gives."""
+        names = (body.get(key) for key in ("conversation", "session_id", "prompt_cache_key"))
+        given = next((one for one in names if isinstance(one, str) and 0 < len(one) <= MAX_ID), "")
+        timeline.conversation = timeline.conversation or given
+        return read(body)
+
     try:
         with timeline.step("read"):
-            exchange = await read_as(request, read)
+            exchange = await read_as(request, named)
         return await request.app.state.while_connected(request, partial(_reply, exchange, request))
     except Exception as problem:
         timeline.error = as_request_error(problem)

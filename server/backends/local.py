@@ -3,34 +3,29 @@
 import asyncio
 import logging
 from array import array
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from warmline.scheduler.hints import Hints
-from warmline.scheduler.leases import TURN_SECONDS
 from warmline.server import metrics
 from warmline.server.backends.backend import Caller, GenerationRequest, begun
-from warmline.server.backends.engine import Engine, Generation, InterruptCheck, Job, PromptMismatch
+from warmline.server.backends.engine import Engine, InterruptCheck, Job, PromptMismatch
 from warmline.server.backends.hinting import hints_for, watching_thought
 from warmline.server.backends.idle import IdleWork
 from warmline.server.backends.media import with_usable_media
 from warmline.server.backends.output import Output, Outputs
 from warmline.server.backends.planners import Planners
+from warmline.server.backends.recording import Recording
 from warmline.server.backends.room import Room
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
-from warmline.server.context.health import assess
 from warmline.server.context.sizes import Sizes
-from warmline.server.inspector.snapshot import PromptSnapshot, snapshot_of
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.policy import NO_CALLS, Mask
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.planner.briefing import inlined
-from warmline.server.planner.difference import difference
-from warmline.server.planner.ledger import Written
 from warmline.server.planner.miss import CUE_TOKENS, compare, shared_length
 from warmline.server.planner.plan import Plan
 from warmline.server.planner.planner import Planner
@@ -38,8 +33,8 @@ from warmline.server.planner.rewrites import NONE, Rewrites
 from warmline.server.rendering import roles
 from warmline.server.rendering.dropped import dropped
 from warmline.server.rendering.effort import with_known_effort
-from warmline.server.rendering.encoding import TokenSpan, Unplannable
-from warmline.server.reply import CachedIn, Diagnosis, End, Event, Health, Pending, Report, Start
+from warmline.server.rendering.encoding import Unplannable
+from warmline.server.reply import Diagnosis, End, Event, Gain, Pending, Start
 from warmline.server.threads import TenantThreads
 from warmline.server.turn import Message, RequestError, Role, Turn
 
@@ -66,11 +61,15 @@ class LocalBackend:
     ) -> None:
         self._engine, self._config, self._planner, self._compiler = engine, config, planner, compiler
         self._outputs, self._idle = Outputs(engine, compiler, tables), IdleWork()
-        self._planners = planner and Planners(planner, config.planner.ledger_mb << 20)
+        self._planners = Planners(planner, config.planner.ledger_mb << 20) if planner else None
         self._planning = TenantThreads()
         self.sizes = Sizes(planner.encoder.count) if planner else None
         self.rewrites: dict[str, Rewrites] = {}  # that `auto` allows, by adapter; "" is the model itself
         self.room = Room()
+        self.recording = Recording(engine, self._planners, self.sizes, config.inspector.prompts)
+        self.on_cost: Callable[[str, Gain], None] = lambda *_: (
+            None
+        )  # hears of a tenant's work outside any turn
         self.unrecorded = engine.unrecorded
         self.longest = engine.limits.context - 1
         self._shows_tools = planner is None or planner.traits.tools != "not shown"
@@ -129,17 +128,13 @@ class LocalBackend:
         diagnosis = (
             await self._planning.run(turn.tenant, self._diagnose, turn, plan) if turn.compare_with else None
         )
-        # It is assessed while the engine works.
-        health = asyncio.wrap_future(
-            self._planning.of(turn.tenant).submit(self._assess, plan, request.window)
+        assessing = self._planning.of(turn.tenant).submit(
+            self.recording.assess, plan, request.window or self.longest
         )
         proxy = self._engine.proxy(job)
         run.lease, run.has_begun = job.hints.lease, proxy.has_begun
         run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)
-        with (
-            self._idle.running((turn.tenant, job.hints.conversation)),
-            self.room.running(job.hints, run.tokens or 0),
-        ):
+        with self._running(request, plan, job):
             async with aclosing(await self._engine.start(job, proxy, request.caller.request)) as events:
                 if output.grammar:
                     metrics.MASKS.labels("device" if output.table else "host").inc()
@@ -150,19 +145,39 @@ class LocalBackend:
                     elif isinstance(event, End):
                         # Recorded before the client hears of the end, since its next turn may follow at once.
                         with request.caller.timeline.step("record"):
-                            event = await self._planning.run(
-                                turn.tenant, self._record, request, plan, job, proxy, event, await health
+                            seen = (
+                                assessing.result()
+                                if assessing.done()
+                                else await asyncio.wrap_future(assessing)
                             )
+                            event = await self._planning.run(
+                                turn.tenant, self.recording.record, request, plan, job, proxy, event, seen
+                            )
+                        run.is_recorded = True
                         assert event.report
                         found = await self._outputs.violations(turn.tenant, output, event)
                         if proxy.looped:
                             where = f"it repeated a passage of {proxy.looped} tokens"
                             found.append(Change(ChangeKind.THOUGHT_ENDED, where))
                         report = replace(event.report, changes=(*changes, *found))
-                        metrics.count(report, event.usage, turn.tenant)
+                        metrics.count(report, run.charged(event.usage), run.gain, turn.tenant)
                         self._look_ahead(plan, job, event)
                         event = replace(event, report=report)
                     yield event
+
+    @contextmanager
+    def _running(self, request: GenerationRequest, plan: Plan | None, job: Job) -> Iterator[None]:
+        hints, run = job.hints, request.run
+        with (
+            self._idle.running((hints.tenant, hints.conversation)),
+            self.room.running(hints, run.tokens or 0),
+        ):
+            try:
+                yield
+            except (asyncio.CancelledError, GeneratorExit):
+                if plan and not (job.turn.aside or run.is_recorded):
+                    request.caller.timeline.miss = self.recording.given_up(plan)
+                raise
 
     def _job(self, request: GenerationRequest, plan: Plan | None, output: Output) -> Job:
         turn, inbox, planner = request.turn, request.inbox, self._planner
@@ -227,7 +242,9 @@ class LocalBackend:
         )
         async with aclosing(await self._engine.start(job, self._engine.proxy(job), None)) as events:
             (end,) = [event async for event in events if isinstance(event, End)]
-        metrics.AHEAD.inc(end.usage.prompt - end.usage.cached)
+        metrics.AHEAD.inc(computed := end.usage.prompt - end.usage.cached)
+        metrics.gained(cost := Gain(planner=-computed), turn.tenant)
+        self.on_cost(turn.tenant, cost)
 
     async def answer(self, plan: Plan, prefills: asyncio.Semaphore, adapter: str) -> Message:
         """A short, greedy reply of which nothing is counted or kept. `prefills` is held until it begins."""
@@ -270,13 +287,6 @@ class LocalBackend:
         drops = traits and traits.reasoning == "dropped at a new user message"
         is_kept = not drops or (traits and traits.reasoning_switch and turn.prefix == "stable")
         return "user" if is_kept or not any(message.reasoning for message in turn.messages) else "system"
-
-    def _ended(self, plan: Plan, tokens: Sequence[int]) -> list[int]:
-        """An interrupted reply's tokens as those of a whole one. The last, its stop token, is never read."""
-        assert self._planner
-        encoder = self._planner.encoder
-        thinking = self._engine.thinking(plan.prompt.pieces[-1].text + encoder.decode(tokens))
-        return [*tokens, *(encoder.tokens(thinking.end) if thinking and thinking.begun else ()), 0]
 
     async def count(self, turn: Turn, mask: Mask) -> int:
         plan, _ = await self._plan(turn, mask, counting=True)
@@ -330,67 +340,6 @@ class LocalBackend:
         comparison = compare(earlier, plan)
         miss = comparison.change(self._engine.limits.block)
         return Diagnosis("miss" if miss else "hit", miss, comparison.reusable)
-
-    def _assess(self, plan: Plan | None, window: int | None) -> Health | None:
-        if plan is None or self.sizes is None:
-            return None
-        briefed = [Message("system", (text,)) for text in plan.view.briefed.sections.values()]
-        messages, tools = (
-            (*plan.request.head.system, *briefed, *plan.request.history),
-            plan.view.known.values(),
-        )
-        try:
-            return assess(messages, tools, len(plan.tokens), window or self.longest, self.sizes)
-        except Exception:  # a fault of ours costs no answer
-            logger.exception("Assessing a turn failed")
-            return None
-
-    def _record(
-        self,
-        request: GenerationRequest,
-        plan: Plan | None,
-        job: Job,
-        made: Generation,
-        end: End,
-        health: Health | None,
-    ) -> End:
-        """Tells the ledger and the inspector of a run, and adds its report."""
-        run, is_shown = request.run, self._config.inspector.prompts
-        planner = self._planner and self.planner_of(job.turn.tenant)
-        ram, disk = made.loaded
-        report = Report(
-            job.hints.conversation, None, (), cached_in=CachedIn(end.usage.cached - ram - disk, ram, disk)
-        )
-        run.first_token_at = made.first_token_at
-        run.drafted, run.queue_s, run.prefill_s = made.drafted, made.queue_s, made.prefill_s
-        if is_shown and planner and not plan:
-            run.snapshot = PromptSnapshot([TokenSpan(array("I", made.prompt))], [])
-        if job.thoughts and planner:
-            thought = sum(planner.encoder.count(one.message.reasoning) for one in end.endings)
-            end = replace(end, usage=replace(end.usage, reasoning=min(thought, end.usage.output)))
-        if not (plan and planner) or job.turn.aside:
-            return replace(end, report=report)
-        try:
-            report = replace(report, miss=planner.miss(plan, end.usage.cached))
-            replies = []
-            for index, ending in enumerate(end.endings):
-                whole = ending.reason != "length" and not isinstance(ending.stop, str)
-                tokens = [] if job.turn.prewarm else made.generated[index]
-                tokens = self._ended(plan, tokens) if made.interrupted else tokens
-                replies.append(Written(ending.message, array("I", tokens), whole and not job.turn.prefill))
-            if run.is_cut:  # no later turn will go on from the longer windows
-                planner.ledger.forget(job.hints.conversation)
-            lease_s = TURN_SECONDS if job.hints.may_return else 0
-            planner.record(plan, run.lease, request.caller.reply_id, replies, end.usage.cached, lease_s)
-            cast(Planners, self._planners).balance()
-            report = replace(report, context=health)
-            if is_shown:
-                diff = difference(plan, report.miss, planner.encoder.decode)
-                run.snapshot = snapshot_of(plan, job.turn.briefing.text, diff)
-        except Exception:
-            logger.exception("Recording a turn failed")
-            metrics.PLANNER_FAULTS.inc()
-        return replace(end, report=report)
 
 
 def _plainly(turn: Turn, reason: str) -> tuple[Change, ...]:

@@ -1,8 +1,11 @@
 """The parts of vLLM's HTTP layer that our routes use."""
 
 from collections.abc import Awaitable, Callable
+from importlib.metadata import version
 
+import vllm
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 from vllm.entrypoints.openai.completion.api_router import create_completion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
@@ -21,6 +24,11 @@ async def while_connected(request: Request, work: Callable[[], Awaitable[Respons
     """Cancels the work if the client leaves, and counts it on `/load`. The body must have been read."""
     handle = with_cancellation(load_aware_call(lambda *_: work()))
     return await handle(None, request) or Response(status_code=CLIENT_LEFT)
+
+
+@router.get("/version")
+async def versions() -> Response:
+    return JSONResponse({"version": vllm.__version__, "warmline": version("warmline")})
 
 
 @router.post("/v1/completions")

@@ -19,9 +19,10 @@ from warmline.server.context.store import Store
 from warmline.server.context.workspace.files import Workspaces
 from warmline.server.database import StoreError
 from warmline.server.engine import signals
-from warmline.server.engine.installation import installation_problem, switching_to
+from warmline.server.engine.installation import gpu_problem, installation_problem, switching_to
 from warmline.server.engine.reaper import reaping
 from warmline.server.engine.restart import Suspect, restart, suspect_of, turned_off
+from warmline.server.engine.summary import quieten
 from warmline.server.tenants import Tenants
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def serve(
     if problem := installation_problem():
         raise SystemExit(f"warmline: {problem}")
     environment = dict(os.environ)
+    if config and not {"-h", "--help"} & {flag.partition("=")[0] for flag in argv}:
+        quieten(argv)
     if config and Suspect.TIERS in turned_off():
         config = config.model_copy(update={"disk": config.disk.model_copy(update={"size_gib": 0})})
         argv = [*argv, "--kv-offloading-size=0"]
@@ -155,6 +158,8 @@ def _arguments(argv: Sequence[str], speculate: SpeculateMode | None = None) -> N
             model=CPU_MODEL, enforce_eager=True, block_size=32, kv_cache_memory_bytes=CPU_CACHE_BYTES
         )
     args = parser.parse_args(list(argv))
+    if current_platform.is_cuda() and (problem := gpu_problem()):
+        raise SystemExit(f"warmline: {problem}")
     if current_platform.is_cpu():
         workers = args.data_parallel_size * args.tensor_parallel_size * args.pipeline_parallel_size
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")

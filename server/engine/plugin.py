@@ -40,6 +40,7 @@ from warmline.server.engine.model import CheckedModel, checked
 from warmline.server.engine.ranks import Ranks
 from warmline.server.engine.renderers import renderer_for
 from warmline.server.engine.selftest import SelfTest
+from warmline.server.engine.summary import announcing, summary
 from warmline.server.masking.compiler import MaskCompiler
 from warmline.server.masking.tables import TableBuilder
 from warmline.server.masking.warmup import sample_grammars
@@ -77,7 +78,8 @@ class Plugin:
             adapters,
         ):
             app.include_router(module.router)
-        app.include_router(APIRouter(lifespan=app.state.args.warmline_drain.lifespan))
+        for lifespan in (app.state.args.warmline_drain.lifespan, announcing):
+            app.include_router(APIRouter(lifespan=lifespan))
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
         config: Config = args.warmline
@@ -104,8 +106,7 @@ class Plugin:
             tables = TableBuilder(Vocabulary.bytes_of(tokenizer, size, markers), stops)
 
         self_test = SelfTest(engine_client, engine, planner, markers, tables)
-        if config.server.self_test:
-            await self_test.run()
+        passed = await self_test.run() if config.server.self_test else "off"
         if compiler:
             await self_test.warm_up(sample_grammars(compiler, engine.think_tags))
         sys.setswitchinterval(SWITCH_S)
@@ -118,7 +119,7 @@ class Plugin:
         state.adapters = adapters.Adapters(handler.models, engine.weights, state.measuring, measure)
         await state.adapters.adopt()
         in_ram = int(read_gauges(args.warmline_gauges)["ram_tier_tokens"])
-        state.room = partial(local.room.share, vllm_config.cache_config.kv_cache_size_tokens, in_ram)
+        state.room = partial(local.room.share, engine.limits.gpu, in_ram)
         metrics.ROOM.set_function(state.room)
         state.stopping = asyncio.Event()
         state.warmline = Service(local, config, store, workspaces)
@@ -136,10 +137,16 @@ class Plugin:
         state.hosts = Hosts([*config.server.allowed_hosts, args.host or ""])
         engine.trusted = state.tenants.trusted
         metrics.TENANT_NAMES.update(state.tenants.names)
-        state.decode, state.block_tokens = planner and planner.encoder.decode, engine.limits.block
+        state.decode, blocks = (
+            planner and planner.encoder.decode,
+            read_gauges(args.warmline_gauges)["pool_blocks"],
+        )
+        is_mixed = engine.limits.has_states and blocks  # then some blocks hold states, and no tokens
+        state.block_tokens = engine.limits.gpu / blocks if is_mixed else engine.limits.block
         state.read_gauges = partial(read_gauges, args.warmline_gauges)
         REGISTRY.register(metrics.SchedulerCollector(state.read_gauges))
         REGISTRY.register(metrics.TenantCollector())
+        args.warmline_summary = partial(summary, args, vllm_config, state, model.findings, passed)
         logging.getLogger("uvicorn.access").addFilter(_without_query)
 
 
@@ -175,7 +182,7 @@ def _limits(vllm_config: Any, args: Namespace) -> Limits:
     has_states = (
         model.is_hybrid or model.is_attention_free or model.get_sliding_window() or len(set(kinds)) > 1
     )
-    return Limits(model.max_model_len, cache.block_size, tokens, bool(has_states))
+    return Limits(model.max_model_len, cache.block_size, tokens, bool(has_states), cache.kv_cache_size_tokens)
 
 
 def _stamp(model: CheckedModel, args: Namespace) -> str:

@@ -62,8 +62,8 @@ class SelfTest:
     markers: list[str] | None  # None if masks are off
     tables: TableBuilder | None
 
-    async def run(self) -> None:
-        """Raises `SelfTestError`."""
+    async def run(self) -> str:
+        """Returns what has passed, in words. Raises `SelfTestError`."""
         began = time.monotonic()
         async with self.engine.unrecorded():
             passed = [await self._check("prompt", self._prompt)]
@@ -75,6 +75,7 @@ class SelfTest:
         versions.forget_render_times()
         names = ", ".join(dict.fromkeys(filter(None, passed)))
         logger.info("Self-test passed in %.1f s: %s", time.monotonic() - began, names or "nothing applies")
+        return f"passed: {names or 'nothing applies'}"
 
     async def warm_up(self, grammars: Sequence[Grammar]) -> None:
         """Has each engine read its vocabulary and walk it, so that no client's step waits for that."""

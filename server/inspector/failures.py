@@ -1,10 +1,12 @@
 """Requests that got no whole reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from warmline.server.reply import Miss
 from warmline.server.turn import RequestError, TooLong
 
 CLIENT_LEFT = 499
+WITHOUT_TEXT = ("too_long", "too_large", "too_many_requests", "client_left")  # their words quote no request
 
 _CAUSES = {
     401: "wrong_key",
@@ -31,6 +33,8 @@ class Failure:
     cause: str
     message: str
     seconds: float
+    spent: dict[str, float] = field(default_factory=dict)  # those seconds, as `Timeline.spent` parts them
+    miss: Miss | None = None  # that it was computing
 
 
 def cause_of(error: RequestError) -> str:

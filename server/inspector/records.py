@@ -8,18 +8,19 @@ from dataclasses import astuple, dataclass, field, replace
 from secrets import token_hex
 
 from warmline.server.config import InspectorSettings
-from warmline.server.inspector.failures import Failure
+from warmline.server.inspector.failures import WITHOUT_TEXT, Failure
 from warmline.server.inspector.run import Run
 from warmline.server.inspector.snapshot import Mark
 from warmline.server.masking.policy import Mask
 from warmline.server.memory import Chain, Charge, Meter, rechain
 from warmline.server.planner.difference import Difference
 from warmline.server.rendering.encoding import TokenSpan
-from warmline.server.reply import End, Report, Usage
+from warmline.server.reply import End, Gain, Report, Usage
 from warmline.server.timeline import Wait
 from warmline.server.turn import Json, Turn
 
 MAX_TURNS = 1000  # of a conversation, and of a tenant's first-token times and failures
+_TIMED = 256  # tokens, from which a prefill's time is mostly theirs
 _TITLE, _MESSAGE = 80, 400  # characters
 
 
@@ -46,6 +47,7 @@ class Served:
     hidden: tuple[str, ...] = ()
     is_cut: bool = False
     reply_id: str = ""
+    gain: Gain = field(default_factory=Gain)
 
     @property
     def steps(self) -> int:
@@ -66,6 +68,10 @@ class Totals:
     output: int = 0
     steps: int = 0
     slowest_s: float = 0  # first token
+    gain: Gain = field(default_factory=Gain)
+    saved_by: Counter[tuple[str, ...]] = field(
+        default_factory=Counter
+    )  # tokens, by the rewrites that are off
 
     @property
     def recomputed(self) -> int:
@@ -77,11 +83,13 @@ class Totals:
         self.cached += turn.usage.cached
         self.output += turn.usage.output
         self.steps += turn.steps
+        self.gain += turn.gain
         self.slowest_s = max(self.slowest_s, turn.first_token_s or 0)
         if miss := turn.report.miss:
             self.missed_tokens[miss.cause] += miss.tokens
             self.missed_turns[miss.cause] += 1
             self.latest_miss[miss.cause] = turn.id, miss.where
+            self.saved_by.update({miss.saved_by: miss.tokens} if miss.saved_by else {})
 
 
 @dataclass
@@ -114,6 +122,14 @@ class Records:
         self._settings, self.meter = settings, Meter()
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
         self._by_age: OrderedDict[tuple[str, str], None] = OrderedDict()
+        self._prefilled, self._prefill_s = 0, 0.0
+
+    def token_s(self) -> float:
+        """The mean time to prefill a token, or 0 until a prefill has been timed."""
+        return self._prefill_s / max(self._prefilled, 1)
+
+    def charge(self, tenant: str, cost: Gain) -> None:
+        self.accounts[tenant].totals.gain += cost
 
     @contextmanager
     def running(self, turn: Turn, run: Run) -> Iterator[Run]:
@@ -131,7 +147,9 @@ class Records:
         if self._settings.prompts and not conversation.title:
             asked = (one.parts[-1] for one in reversed(turn.history) if one.role == "user" and one.parts)
             conversation.title = next(asked, "")[:_TITLE]
-        served = self._served(run, mask, end.usage, end.report, conversation)
+        served = self._served(run, mask, run.charged(end.usage), end.report, conversation)
+        if run.prefill_s and (computed := end.usage.prompt - end.usage.cached) >= _TIMED:
+            self._prefilled, self._prefill_s = self._prefilled + computed, self._prefill_s + run.prefill_s
         account.runs.discard(run)
         account.conversations[name], account.turns[served.id] = conversation, served
         account.first_tokens.extend(filter(None, [] if served.hidden else [served.first_token_s]))
@@ -149,7 +167,9 @@ class Records:
         """An error's words may quote the request."""
         account = self.accounts[tenant]
         account.failed += 1
-        message = failure.message[:_MESSAGE] if self._settings.prompts else ""
+        message = (
+            failure.message[:_MESSAGE] if self._settings.prompts or failure.cause in WITHOUT_TEXT else ""
+        )
         account.failures.append(replace(failure, message=message))
 
     def forget(self, tenant: str, conversation: str) -> bool:
@@ -158,6 +178,7 @@ class Records:
         own = [one for one in failures if one.conversation == conversation]
         for one in own:
             failures.remove(one)
+        self.accounts[tenant].failed -= len(own)
         was_known = bool(own) or (tenant, conversation) in self._by_age
         while (tenant, conversation) in self._by_age:
             self._drop_oldest_turn(tenant, conversation)
@@ -210,4 +231,5 @@ class Records:
             hidden=run.hidden,
             is_cut=run.is_cut,
             reply_id=run.reply_id,
+            gain=run.gain,
         )

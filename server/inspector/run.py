@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmline.server.inspector.snapshot import PromptSnapshot
+from warmline.server.reply import Gain, Usage
 from warmline.server.timeline import Wait
 
 
@@ -27,4 +28,10 @@ class Run:
     prefill_s: float = 0
     wait: Wait | None = None  # the client's, for the first token
     hidden: tuple[str, ...] = ()  # the server's tools that it called, if it called no others
+    gain: Gain = field(default_factory=Gain)
+    redone: int = 0  # cached tokens that an attempt which was given up had computed
     is_cut: bool = False  # the server has just reduced its window
+    is_recorded: bool = False
+
+    def charged(self, usage: Usage) -> Usage:
+        return replace(usage, cached=usage.cached - self.redone)

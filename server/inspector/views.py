@@ -1,13 +1,15 @@
 """The records as the JSON of the inspector's routes."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from warmline.server.context.health import HEALTHY
+from warmline.server.inspector.failures import Failure
 from warmline.server.inspector.records import Account, Conversation, Served, Totals
 from warmline.server.inspector.snapshot import Decode, segments
 from warmline.server.memory import unchain
@@ -17,16 +19,29 @@ from warmline.server.turn import Json
 ORDERS: dict[str, Callable[[Totals], float]] = {
     "latest": lambda totals: 0,
     "recomputed": lambda totals: totals.recomputed,
+    "turns": lambda totals: totals.turns,
     "slowest": lambda totals: totals.slowest_s,
 }
 # The fields whose text is the server's own, or an id.
-_NO_PROMPT = frozenset("id conversation turn previous next tenant path cause kind advice mode hidden".split())
+_NO_PROMPT = frozenset(
+    "id conversation turn previous next tenant path cause kind advice mode hidden rewrites estimated".split()
+)
 
 
-def overview(account: Account, gauges: Mapping[str, float], block_tokens: int) -> Json:
+def gain(totals: Totals, token_s: float, estimated: Sequence[str]) -> Json:
+    """Beside the gain stands what was missed, and what would have saved it."""
+    rewrites = [{"rewrites": list(off), "tokens": tokens} for off, tokens in totals.saved_by.most_common()]
+    more = {"by_rewrites": rewrites, "by_a_larger_tier": totals.missed_tokens["evicted"]}
+    seconds = totals.gain.tokens * token_s if token_s else None
+    return vars(totals.gain) | {"seconds": seconds, "estimated": list(estimated), "more": more}
+
+
+def overview(account: Account, gauges: Mapping[str, float], block_tokens: float) -> Json:
     """The pool is the whole server's. All else is the tenant's own."""
     totals, now = account.totals, time.monotonic()
-    size, leased, free = (int(gauges[f"{name}_blocks"]) * block_tokens for name in ("pool", "leased", "free"))
+    size, leased, free = (
+        round(gauges[f"{name}_blocks"] * block_tokens) for name in ("pool", "leased", "free")
+    )
     waiting = sorted((run for run in account.runs if not run.has_begun()), key=lambda run: run.began)
     times = np.percentile(account.first_tokens, [50, 95]).tolist() if account.first_tokens else [None, None]
     return _totals(totals) | {
@@ -67,6 +82,26 @@ def found(account: Account, words: str, order: str, reads_titles: bool) -> list[
     return sorted(latest, key=lambda one: -ORDERS[order](one.totals))
 
 
+def failed(account: Account) -> Counter[str]:
+    """By conversation, of the failures that are kept."""
+    return Counter(one.conversation for one in account.failures)
+
+
+def failures(account: Account, conversation: str | None, words: str, reads_messages: bool) -> list[Failure]:
+    """Those that have each of the words, the latest first."""
+    wanted = words.casefold().split()
+
+    def has_all(one: Failure) -> bool:
+        text = (
+            f"{one.conversation} {one.cause} {one.status} {one.message if reads_messages else ''}".casefold()
+        )
+        return all(word in text for word in wanted)
+
+    return [
+        one for one in reversed(account.failures) if conversation in (None, one.conversation) and has_all(one)
+    ]
+
+
 def listed(conversation: Conversation) -> Json:
     last = conversation.turns[-1]
     return {
@@ -93,6 +128,7 @@ def figures(turn: Served) -> Json:
         "wait": turn.wait and asdict(turn.wait),
         "hidden": list(turn.hidden),
         "cut": turn.is_cut,
+        "gained_tokens": turn.gain.tokens,
         "tokens": {
             "cached": usage.cached,
             "new": usage.prompt - usage.cached - recomputed,
@@ -138,6 +174,7 @@ def _totals(totals: Totals) -> Json:
         "turns": totals.turns,
         "prompt_tokens": totals.prompt,
         "cached_tokens": totals.cached,
+        "gained_tokens": totals.gain.tokens,
         "recomputed_tokens": totals.recomputed,
         "slowest_first_token_s": totals.slowest_s or None,
         "hit_rate": totals.cached / totals.prompt if totals.prompt else None,

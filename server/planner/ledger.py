@@ -31,6 +31,14 @@ class Anchors:
 
 
 @dataclass(frozen=True, eq=False)
+class Opening:
+    """The beginning of the prompt that stock vLLM would have made, through the first message."""
+
+    key: bytes  # a hash of what it was rendered from, but for the tools
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Entry:
     """A run that was served. It shares its history and its tokens with its parent."""
 
@@ -51,6 +59,7 @@ class Entry:
     anchors: Anchors
     options: str  # this and the next are as in `Prompt`
     defused: str
+    opening: Opening | None
     charge: Charge
 
     def reply(self, history: tuple[Message, ...]) -> Written:

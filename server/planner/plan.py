@@ -21,6 +21,7 @@ class Limits:
     block: int
     cache: int | None = None  # with its tiers. None if unknown
     has_states: bool = False  # it has sliding-window or recurrent layers, which hit only where one was kept
+    gpu: int = 0  # the cache without its tiers; 0 if unknown
 
 
 @dataclass(frozen=True)

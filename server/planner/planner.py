@@ -14,12 +14,13 @@ from warmline.server.planner import briefing
 from warmline.server.planner.agents import Agents
 from warmline.server.planner.draft import Draft, Drafter
 from warmline.server.planner.history_diff import HEAD
-from warmline.server.planner.ledger import Anchors, Entry, Ledger, Written, beginning_of
+from warmline.server.planner.ledger import Anchors, Entry, Ledger, Opening, Written, beginning_of
 from warmline.server.planner.miss import miss_of
 from warmline.server.planner.notes import NoteWriter
 from warmline.server.planner.plan import Limits, Plan
 from warmline.server.planner.request import Request
 from warmline.server.planner.rewrites import ALL, NONE, Rewrite, Rewrites
+from warmline.server.planner.stock import StockPrompt, stock_prompt
 from warmline.server.planner.view import View
 from warmline.server.rendering import roles
 from warmline.server.rendering.encoding import Encoder, Unplannable, flatten
@@ -28,7 +29,7 @@ from warmline.server.rendering.prompt import Earlier, Generated, Prompt, Prompte
 from warmline.server.rendering.renderer import Renderer
 from warmline.server.rendering.script import Script
 from warmline.server.reply import Miss
-from warmline.server.turn import Json, Message, TooLong, Turn, last_question
+from warmline.server.turn import Json, Message, RequestError, TooLong, Turn, last_question
 
 _OPENING = 16  # tokens
 
@@ -232,6 +233,12 @@ class Planner:
         cache, since = self._limits.cache, self._computed.used - entry.computed
         return cache is not None and since > cache and self._clock().timestamp() > entry.leased_until
 
+    def as_stock(self, plan: Plan) -> StockPrompt:
+        try:
+            return stock_prompt(plan, self._prompter)
+        except RequestError:  # stock would have refused it
+            return StockPrompt(plan.tokens)
+
     def miss(self, plan: Plan, cached: int) -> Miss | None:
         miss = miss_of(plan, cached, self._limits.block, self.encoder)
         if miss and miss.cause != "evicted" and plan.request.turn.prefix in ("exact", "auto"):
@@ -264,6 +271,7 @@ class Planner:
         replies: Sequence[Written],
         cached: int,
         lease_s: float = 0,
+        opening: Opening | None = None,
     ) -> None:
         """`lease_s` is how long the scheduler may keep a turn that has no breakpoint."""
         turn, view, parent, meter = plan.request.turn, plan.view, plan.parent, self.ledger.meter
@@ -288,6 +296,7 @@ class Planner:
             + 4 * generated
             + 8 * len(view.notes)
         )
+        own += 8 * len(opening.pieces) if opening else 0
         entry = Entry(
             reply_id=reply_id,
             conversation=turn.conversation.id,
@@ -305,6 +314,7 @@ class Planner:
             leased_until=self._clock().timestamp() + max([lease_s, *(ttl for _, ttl in plan.breakpoints)]),
             anchors=plan.anchors,
             options=plan.prompt.options,
+            opening=opening,
             defused=plan.prompt.defused,
             charge=Charge(meter, own),
         )

@@ -82,8 +82,11 @@ class Encoder:
         return [text[start:end] for start, end in pairwise(cuts) if start < end]
 
     def encode(self, tenant: str, text: str) -> list[Piece]:
+        return self.pieces(tenant, self.split(text))
+
+    def pieces(self, tenant: str, texts: Iterable[str]) -> list[Piece]:
         pieces = []
-        for own in self.split(text):
+        for own in filter(None, texts):
             piece = self._pieces.get((tenant, own)) or self.piece(own, self.tokens(own))
             pieces.append(self._pieces.setdefault((tenant, own), piece))
         return pieces

@@ -83,10 +83,10 @@ class Prompter:
 
     def plain(self, turn: Turn, script: Script, counting: bool) -> Prompt:
         """What stock vLLM would make of it."""
-        text = self._as_stock(script)
+        text = self.as_stock(script)
         self._check_size(text, counting)
         pieces = self.encoder.with_images(turn, self.encoder.encode(turn.tenant, text))
-        return Prompt(pieces, [], _found_once(partial(spans_of, script, text, self._as_stock)))
+        return Prompt(pieces, [], _found_once(partial(spans_of, script, text, self.as_stock)))
 
     def continued(
         self, turn: Turn, given: Script, earlier: Earlier, reply: Generated | None, counting: bool
@@ -195,7 +195,7 @@ class Prompter:
         text = self.template.render([*script.system, *history], script.tools, script.options, script.now)
         return roles.with_notes_outside(self._checked(text), self.traits)
 
-    def _as_stock(self, script: Script) -> str:
+    def as_stock(self, script: Script) -> str:
         messages = roles.as_stock([*script.system, *script.history], self.traits)
         return self._checked(self.template.render(messages, script.tools, script.options, script.now))
 

@@ -50,6 +50,8 @@ class Service:
         self._router = Router(config, local, store)
         self._in_store: dict[str, bool] = {}  # by tenant; the plain requests of the others skip the store
         self.records = Records(config.inspector)
+        local.on_cost, self.estimated = self.records.charge, local.recording.baseline.estimated
+        metrics.TOKEN_S.set_function(self.records.token_s)
         self.fork_points = ForkPoints(config.planner.parents_mb << 20)
         self.conversations = Conversations(local, config.planner.ledger_mb, self.fork_points, self.records)
         self.inboxes = self.conversations.inboxes
@@ -64,10 +66,10 @@ class Service:
         timeline = caller.timeline
         with timeline.step("settle"):
             turn, hashes = await self.conversations.resolved(turn)
+            timeline.conversation = turn.conversation.id
             turn, mask = await self._settle(turn, options)
         self.conversations.names.note(turn)
         backend, conversation = self._router.backend(turn), turn.conversation
-        timeline.conversation = conversation.id if turn.name or conversation.continues else ""
 
         # 2. Recall what earlier turns cut from its history, and added.
         with timeline.step("recall"):

@@ -3,7 +3,9 @@
 export function here() {
   const [path, query] = location.hash.slice(1).split("?");
   const [view, id = ""] = path.split("/");
-  return { view, id: decodeURIComponent(id), options: Object.fromEntries(new URLSearchParams(query)) };
+  // Unlike decodeURIComponent, this takes any escape.
+  const decoded = new URLSearchParams(`id=${id.replace(/[+&]/g, encodeURIComponent)}`).get("id");
+  return { view, id: decoded, options: Object.fromEntries(new URLSearchParams(query)) };
 }
 
 export const query = (options) => new URLSearchParams(Object.entries(options).filter(([, value]) => value));

@@ -15,16 +15,19 @@ const [main, nav, form, problem, leave, home] = ["main", "nav", "form", "#proble
 );
 
 const scrolls = new Map(); // by page, for the way back
-let page; // the view and the id that are drawn
+let page; // the view, the id and the page of its list that are drawn
 let visit = 0; // an answer that arrives for an earlier one is dropped
 let timer;
+let isGoingBack = false; // to an entry of the history that has been shown before
 
 function draw(view, data, name) {
-  const isNew = name !== page;
+  const isTyping = document.activeElement.matches("main input");
+  const isNew = name !== page && !isTyping;
   if (isNew) main.replaceChildren();
   patch(nav, view.crumbs(data));
   patch(main, view.draw(data).filter(Boolean));
-  if (isNew) scrollTo(0, scrolls.get(name) ?? 0);
+  if (isNew) scrollTo(0, isGoingBack ? scrolls.get(name) ?? 0 : 0);
+  for (const box of main.querySelectorAll("input:not(:focus)")) box.value = here().options[box.name] ?? "";
   page = name;
 }
 
@@ -42,7 +45,7 @@ async function show(own, isRefresh) {
     const data = await view.load(id, options);
     if (own !== visit) return;
     home.href = address("");
-    if (!(isRefresh && getSelection().toString())) draw(view, data, `${name}/${id}`);
+    if (!(isRefresh && getSelection().toString())) draw(view, data, `${name}/${id}/${options.page ?? ""}`);
   } catch (error) {
     if (own !== visit) return;
     failure = error;
@@ -75,13 +78,19 @@ form.addEventListener("submit", (event) => {
   form.reset();
 });
 leave.addEventListener("click", () => {
-  history.replaceState(null, "", withOptions({ tenant: "" }));
+  history.replaceState("shown", "", withOptions({ tenant: "" }));
   useKey(null);
 });
 main.addEventListener("input", ({ target }) => {
-  history.replaceState(null, "", withOptions({ [target.name]: target.value, page: "" }));
+  history.replaceState("shown", "", withOptions({ [target.name]: target.value, page: "" }));
   open();
 });
 history.scrollRestoration = "manual";
-addEventListener("hashchange", open);
+addEventListener("hashchange", () => {
+  isGoingBack = history.state === "shown";
+  history.replaceState("shown", "");
+  document.activeElement.blur();
+  open();
+});
+history.replaceState("shown", "");
 open();

@@ -2,10 +2,10 @@
 
 import { get } from "./api.js";
 import {
-  bar, card, choices, clock, code, columns, count, counted, el, figures, hint, legend, link, maskState, percent, ROWS,
+  bar, card, choices, clock, code, columns, count, counted, el, figures, hint, legend, link, maskState, percent,
   seconds, svg, table,
 } from "./draw.js";
-import { listed } from "./failures.js";
+import * as failures from "./failures.js";
 
 const PARTS = {
   instructions: "Instructions",
@@ -19,24 +19,24 @@ export const isLive = true;
 export const crumbs = ({ id }) => [el("span", {}, id)];
 
 // All of a conversation's requests may have failed, and then it has no turn.
-export async function load(id, { only }) {
-  const { failures } = await get("failures", { conversation: id, limit: ROWS });
+export async function load(id, options) {
+  const failed = await failures.load(id, options);
   const known = await get("conversations/", { id, brief: 1 }).catch((error) => {
-    if (error.status !== 404 || failures.length === 0) throw error;
+    if (error.status !== 404 || !(failed.total || failed.q)) throw error;
   });
-  return { id, known, failures, only };
+  return { id, known, failed, only: options.only };
 }
 
-export const draw = ({ known, failures, only }) => [
+export const draw = ({ known, failed, only }) => [
+  known?.title && el("h1", {}, known.title),
+  ...(failed.total || failed.q ? failures.draw(failed) : []),
   ...(known ? served(known, only) : []),
-  failures.length > 0 && card("Failed requests", listed(failures)),
 ];
 
-const served = ({ title, metrics, context, healthy, turns }, only) => [
-  title && el("h1", {}, title),
+const served = ({ metrics, context, healthy, turns }, only) => [
   figures(
+    ["Gained over vLLM", count(metrics.gained_tokens), `of ${count(metrics.prompt_tokens)} tokens`],
     ["Hit rate", percent(metrics.hit_rate), counted(metrics.turns, "turn")],
-    ["Tokens saved", count(metrics.cached_tokens), `of ${count(metrics.prompt_tokens)}`],
     ["Recomputed", count(metrics.recomputed_tokens), "tokens"],
     ["Window used", percent(context?.usage), context && `of ${count(context.window)} tokens`],
   ),

@@ -45,6 +45,9 @@ export const choices = (name, labels) =>
     "aria-current": (here().options[name] ?? "") === value,
   }, label));
 
+export const search = (words, placeholder) =>
+  el("input", { type: "search", name: "q", value: words ?? "", placeholder, "aria-label": "Search" });
+
 export const offset = ({ page }) => ROWS * (Math.max(parseInt(page) || 1, 1) - 1);
 
 export function pages(total) {

@@ -4,12 +4,12 @@ import { address } from "./address.js";
 import { get, ROOT } from "./api.js";
 import {
   bar, card, choices, clock, code, columns, count, counted, el, figures, hint, legend, link, offset, pages, percent,
-  ROWS, seconds, table,
+  ROWS, search, seconds, table,
 } from "./draw.js";
 import { listed } from "./failures.js";
 
 const FAILURES = 3;
-const ORDERS = { "": "Latest", recomputed: "Most recomputed", slowest: "Slowest" };
+const ORDERS = { "": "Latest", recomputed: "Most recomputed", slowest: "Slowest", turns: "Most turns" };
 
 export const isLive = true;
 export const crumbs = ({ tenant, has_keys }) => (has_keys ? [el("span", {}, tenant)] : []);
@@ -27,12 +27,13 @@ export async function load(_, options) {
 export const draw = (data) => [
   data.tenants && card("Tenants", tenants(data)),
   figures(
+    ["Gained over vLLM", count(data.gained_tokens), `tokens${worth(data.gain.seconds)}`],
     ["Hit rate", percent(data.hit_rate), counted(data.turns, "turn")],
-    ["Tokens saved", count(data.cached_tokens), `of ${count(data.prompt_tokens)}`],
     ["Recomputed", count(data.recomputed_tokens), "tokens"],
     ["First token", seconds(data.first_token_s.p50), `median; p95 ${seconds(data.first_token_s.p95)}`],
     ["Tokens a step", data.tokens_a_step?.toFixed(2) ?? "–", "above 1 with speculation"],
   ),
+  card("The gain", gain(data.gain)),
   columns(card("Pool", pool(data.pool)), card("Waiting", waiting(data))),
   card("Causes of misses", misses(data.misses)),
   card("Failed requests", listed(data.failures),
@@ -40,11 +41,25 @@ export const draw = (data) => [
   card("Conversations", data.turns === 0 && !data.q ? welcome(data) : conversations(data)),
 ];
 
+const worth = (time) => (time ? `: about ${seconds(Math.abs(time))} ${time > 0 ? "less" : "more"} prefill` : "");
+
+const gain = ({ planner, leases, tiers, more, estimated }) => [
+  columns(
+    table(["From", ">Tokens"], [["The planner", count(planner)], ["Leases", count(leases)], ["The tiers", count(tiers)]]),
+    table(["Would add", ">At most"], [
+      ...more.by_rewrites.slice(0, 3).map(({ rewrites, tokens }) => [["Turning on ", rewrites.join(", ")], count(tokens)]),
+      ["A larger tier", count(more.by_a_larger_tier)],
+    ]),
+  ),
+  hint(`Prompt tokens that stock vLLM would have computed, less ours. Estimated: ${estimated.join("; ")}.`),
+];
+
 const tenants = ({ tenants, tenant: shown }) => table(
-  ["Tenant", ">Turns", ">Hit rate", ">Prompt tokens", ">Recomputed", ">Slowest first token", ">Failed"],
+  ["Tenant", ">Turns", ">Gained", ">Hit rate", ">Prompt tokens", ">Recomputed", ">Slowest first token", ">Failed"],
   tenants.map(({ tenant, ...own }) => [
     el("a", { href: address("", "", { tenant }), "aria-current": tenant === shown }, tenant),
     count(own.turns),
+    count(own.gained_tokens),
     percent(own.hit_rate),
     count(own.prompt_tokens),
     count(own.recomputed_tokens),
@@ -94,14 +109,15 @@ const welcome = ({ has_keys }) => [
 
 const conversations = ({ conversations, total, q }) => [
   el("p", { class: "actions" },
-    el("input", { type: "search", name: "q", value: q, placeholder: "Id or task", "aria-label": "Search" }),
+    search(q, "Id or task"),
     choices("sort", ORDERS)),
   total === 0 ? hint("No conversation is found.") : table(
-    ["Conversation", "Task", ">Turns", ">Hit rate", ">Recomputed", ">Slowest", ">Window used", ">Last turn"],
-    conversations.map(({ id, title, metrics, context, updated }) => [
+    ["Conversation", "Task", ">Turns", ">Failed", ">Hit rate", ">Recomputed", ">Slowest", ">Window used", ">Last turn"],
+    conversations.map(({ id, title, metrics, context, updated, failed }) => [
       link("conversation", id, id),
       title,
       count(metrics.turns),
+      failed > 0 && el("span", { class: "warning" }, count(failed)),
       percent(metrics.hit_rate),
       count(metrics.recomputed_tokens),
       seconds(metrics.slowest_first_token_s),
