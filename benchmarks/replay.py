@@ -63,7 +63,7 @@ async def replay(
         for number, steps in pending:
             for turn, step in enumerate(steps):
                 await asyncio.sleep(load.pause_s if turn else 0)
-                body = _body(step, load.output_tokens) | fixed
+                body = to_send(step, load.output_tokens) | fixed
                 samples.append(await timed(client, step, body, number, turn))
                 tick()
 
@@ -72,7 +72,7 @@ async def replay(
     return samples, time.perf_counter() - start
 
 
-def _body(step: Step, tokens: int) -> Json:
+def to_send(step: Step, tokens: int) -> Json:
     """Replies have one length, so that a server can't gain by saying less."""
     body = {key: value for key, value in step.body.items() if key != "max_completion_tokens"}
     body |= {"stream": True, "ignore_eos": True, "temperature": 0}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from array import array
 from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from warmline.server.backends.idle import IdleWork
 from warmline.server.backends.media import with_usable_media
 from warmline.server.backends.output import Output, Outputs
 from warmline.server.backends.planners import Planners
-from warmline.server.backends.recording import Recording
+from warmline.server.backends.recording import Assessment, Recording
 from warmline.server.backends.room import Room
 from warmline.server.changes import Change, ChangeKind
 from warmline.server.config import Config
@@ -134,7 +135,7 @@ class LocalBackend:
         proxy = self._engine.proxy(job)
         run.lease, run.has_begun = job.hints.lease, proxy.has_begun
         run.tokens, run.continues = len(plan.tokens) if plan else None, bool(job.hints.continues)
-        with self._running(request, plan, job):
+        with self._running(request, plan, job, assessing):
             async with aclosing(await self._engine.start(job, proxy, request.caller.request)) as events:
                 if output.grammar:
                     metrics.MASKS.labels("device" if output.table else "host").inc()
@@ -166,7 +167,9 @@ class LocalBackend:
                     yield event
 
     @contextmanager
-    def _running(self, request: GenerationRequest, plan: Plan | None, job: Job) -> Iterator[None]:
+    def _running(
+        self, request: GenerationRequest, plan: Plan | None, job: Job, assessing: Future[Assessment]
+    ) -> Iterator[None]:
         hints, run = job.hints, request.run
         with (
             self._idle.running((hints.tenant, hints.conversation)),
@@ -175,8 +178,12 @@ class LocalBackend:
             try:
                 yield
             except (asyncio.CancelledError, GeneratorExit):
-                if plan and not (job.turn.aside or run.is_recorded):
-                    request.caller.timeline.miss = self.recording.given_up(plan)
+                if (
+                    plan
+                    and assessing.done()
+                    and not (assessing.cancelled() or job.turn.aside or run.is_recorded)
+                ):
+                    request.caller.timeline.miss = self.recording.given_up(plan, assessing.result())
                 raise
 
     def _job(self, request: GenerationRequest, plan: Plan | None, output: Output) -> Job:

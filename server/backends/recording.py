@@ -15,10 +15,10 @@ from warmline.server.backends.engine import Engine, Generation, Job
 from warmline.server.backends.planners import Planners
 from warmline.server.context.health import assess
 from warmline.server.context.sizes import Sizes
-from warmline.server.inspector.gain import Baseline, gain_of
+from warmline.server.inspector.gain import Baseline, Visit, gain_of
 from warmline.server.inspector.snapshot import PromptSnapshot, snapshot_of
 from warmline.server.planner.difference import difference
-from warmline.server.planner.ledger import Written, beginning_of
+from warmline.server.planner.ledger import Opening, Written, beginning_of
 from warmline.server.planner.miss import compare
 from warmline.server.planner.plan import Plan
 from warmline.server.planner.planner import Planner
@@ -35,7 +35,8 @@ class Assessment:
     """What can be worked out while the engine runs."""
 
     health: Health | None = None
-    stock: StockPrompt | None = None
+    visit: Visit | None = None
+    opening: Opening | None = None
 
 
 class Recording:
@@ -50,8 +51,8 @@ class Recording:
             sizes,
             keeps_prompts,
         )
-        self.baseline, self._block = Baseline(engine.limits), engine.limits.block
-        self._given_up: TTLCache[Hashable, bool] = TTLCache(MAX_LEASES, TURN_SECONDS)
+        self.baseline, self._block = Baseline(engine.limits, sizes), engine.limits.block
+        self._given_up: TTLCache[Hashable, tuple[int, int]] = TTLCache(MAX_LEASES, TURN_SECONDS)
         self._lock = threading.Lock()
 
     def assess(self, plan: Plan | None, window: int) -> Assessment:
@@ -64,15 +65,20 @@ class Recording:
         )
         try:
             health = assess(messages, tools, len(plan.tokens), window, self._sizes)
-            return Assessment(health, self._planners.planner(plan.request.turn.tenant).as_stock(plan))
+            if (turn := plan.request.turn).aside:
+                return Assessment(health)
+            stock = self._planners.planner(turn.tenant).as_stock(plan)
+            return Assessment(health, self._arrive(stock, turn), stock.opening)
         except Exception:  # a fault of ours costs no answer
             logger.exception("Assessing a turn failed")
             return Assessment()
 
-    def given_up(self, plan: Plan) -> Miss | None:
+    def given_up(self, plan: Plan, seen: Assessment) -> Miss | None:
         """Returns the miss of a run that never ended. What it computed is charged to its retry."""
-        with self._lock:
-            self._given_up[_attempt(plan)] = True
+        if seen.visit:
+            self.baseline.leave(seen.visit, array("I"), 0)
+            with self._lock:
+                self._given_up.setdefault(_attempt(plan), seen.visit.computed)
         return compare(plan.previous, plan).change(self._block) if plan.previous else None
 
     def record(
@@ -100,31 +106,36 @@ class Recording:
             run.gain = Gain(planner=end.usage.cached - end.usage.prompt)
             return replace(end, report=report)
         try:
-            stock = seen.stock or StockPrompt(array("I", made.prompt))
-            reply = array("I", () if job.turn.prewarm else made.generated[0])
-            computed = self.baseline.serve(stock, reply, self._salt(job.turn), self._sizes)
-            usage = self._with_attempts(plan, end.usage, computed[1]) if plan else end.usage
+            visit = seen.visit or self._arrive(
+                StockPrompt(prompt := array("I", made.prompt), prompt), job.turn
+            )
+            self.baseline.leave(
+                visit, array("I", () if job.turn.prewarm else made.generated[0]), made.queue_s
+            )
+            usage, modelled = self._with_attempts(plan, end.usage, visit.computed)
             if plan and planner:
                 report = replace(report, miss=planner.miss(plan, usage.cached), context=seen.health)
-                self._keep(planner, request, plan, job, made, end, stock)
+                self._keep(planner, request, plan, job, made, end, seen.opening)
                 if self._keeps_prompts:
                     diff = difference(plan, report.miss, planner.encoder.decode)
                     run.snapshot = snapshot_of(plan, job.turn.briefing.text, diff)
             if plan or not any(one.media for one in job.turn.messages):
-                run.gain = gain_of(*computed, usage, report)
+                run.gain = gain_of(modelled, usage, report)
             run.redone = end.usage.cached - usage.cached
         except Exception:
             logger.exception("Recording a turn failed")
             metrics.PLANNER_FAULTS.inc()
         return replace(end, report=report)
 
-    def _with_attempts(self, plan: Plan, usage: Usage, on_stock: int) -> Usage:
+    def _with_attempts(
+        self, plan: Plan | None, usage: Usage, modelled: tuple[int, int]
+    ) -> tuple[Usage, tuple[int, int]]:
         """With only as much cached as there was before any attempt that was given up."""
         with self._lock:
-            if not self._given_up.pop(_attempt(plan), False):
-                return usage
+            if not (plan and (first := self._given_up.pop(_attempt(plan), None))):
+                return usage, modelled
         shared = compare(plan.previous, plan).shared // self._block * self._block if plan.previous else 0
-        return replace(usage, cached=min(usage.cached, max(shared, usage.prompt - on_stock)))
+        return replace(usage, cached=min(usage.cached, max(shared, usage.prompt - first[1]))), first
 
     def _keep(
         self,
@@ -134,7 +145,7 @@ class Recording:
         job: Job,
         made: Generation,
         end: End,
-        stock: StockPrompt,
+        opening: Opening | None,
     ) -> None:
         assert self._planners
         replies = []
@@ -153,7 +164,7 @@ class Recording:
             replies,
             end.usage.cached,
             lease_s,
-            stock.opening,
+            opening,
         )
         self._planners.balance()
 
@@ -163,10 +174,12 @@ class Recording:
         thinking = self._engine.thinking(plan.prompt.pieces[-1].text + encoder.decode(tokens))
         return [*tokens, *(encoder.tokens(thinking.end) if thinking and thinking.begun else ()), 0]
 
-    def _salt(self, turn: Turn) -> int:
-        return hashed(
+    def _arrive(self, stock: StockPrompt, turn: Turn) -> Visit:
+        salt = hashed(
             turn.tenant, str(turn.sampling.get("cache_salt")), self._engine.weights.get(turn.model, "")
         )
+        line = turn.conversation.secret if turn.cache_key else turn.conversation.id
+        return self.baseline.arrive(stock, (turn.tenant, line), salt)
 
 
 def _attempt(plan: Plan) -> Hashable:

@@ -1,5 +1,6 @@
 """The parts of vLLM's HTTP layer that our routes use."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 
@@ -22,8 +23,16 @@ router = APIRouter(route_class=OwnRoute)
 
 async def while_connected(request: Request, work: Callable[[], Awaitable[Response]]) -> Response:
     """Cancels the work if the client leaves, and counts it on `/load`. The body must have been read."""
-    handle = with_cancellation(load_aware_call(lambda *_: work()))
-    return await handle(None, request) or Response(status_code=CLIENT_LEFT)
+    tasks = []
+
+    async def in_its_task(*_: object) -> Response:
+        tasks.append(asyncio.current_task())
+        return await work()
+
+    response = await with_cancellation(load_aware_call(in_its_task))(None, request)
+    if not response:  # vLLM doesn't wait for what it cancels, which has yet to say where its time went
+        await asyncio.gather(*filter(None, tasks), return_exceptions=True)
+    return response or Response(status_code=CLIENT_LEFT)
 
 
 @router.get("/version")

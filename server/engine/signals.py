@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from warmline.server.engine.summary import hide_expected
+
 _VARIABLE = "WARMLINE_SERVING"
 
 
@@ -24,6 +26,7 @@ def marker_in(folder: Path) -> Path:
 
 def guard() -> None:
     """A general plugin. vLLM loads it in each engine and worker, after it has set their handlers."""
+    hide_expected()
     is_child = multiprocessing.parent_process() and threading.current_thread() is threading.main_thread()
     if is_child and (marker := os.environ.get(_VARIABLE)):
         for number in (signal.SIGTERM, signal.SIGINT):

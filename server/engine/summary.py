@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -12,6 +13,10 @@ from typing import Any
 _LEVEL = "VLLM_LOGGING_LEVEL"
 _OF_LOGGING = (_LEVEL, "VLLM_LOGGING_CONFIG_PATH", "VLLM_CONFIGURE_LOGGING")
 _HELD = "WARMLINE_QUIET_START"  # says that the level is ours, and not the operator's
+# Of our own choices, or of what every CPU lacks.
+_EXPECTED = re.compile(
+    "Enforce eager|Inductor compilation was|Using custom scheduler|triton-cpu|V2 requires Triton"
+)
 
 
 def quieten(argv: Sequence[str]) -> None:
@@ -23,6 +28,14 @@ def quieten(argv: Sequence[str]) -> None:
         print(
             f"Starting Warmline. A first start downloads the model. For vLLM's own lines, set {_LEVEL}=INFO.",
             file=sys.stderr,
+        )
+
+
+def hide_expected() -> None:
+    """In each process, once vLLM has set up its logging."""
+    for handler in logging.getLogger("vllm").handlers if _HELD in os.environ else ():
+        handler.addFilter(
+            lambda record: record.levelno > logging.WARNING or not _EXPECTED.search(str(record.msg))
         )
 
 

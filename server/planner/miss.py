@@ -93,8 +93,10 @@ def miss_of(plan: Plan, cached: int, block: int, encoder: Encoder) -> Miss | Non
     miss = comparison.miss(cached, block)
     if miss and miss.cause != "evicted":  # new messages are no loss, even in a prompt that has grown shorter
         history, known = plan.request.history, {one.identity for one in sent_by(plan.previous, plan)}
-        old = (at for at, one in enumerate(history, 1) if one.role == "assistant" or one.identity in known)
-        if (first := max(old, default=0)) < len(history) and (span := plan.prompt.span(("history", first))):
+        replied = max((at for at, one in enumerate(history, 1) if one.role == "assistant"), default=0)
+        old = (at for at, one in enumerate(history, 1) if one.identity in known and not one.change)
+        first = max([replied, *old])  # what the server adds, such as a recited goal, may repeat itself
+        if first < len(history) and (span := plan.prompt.span(("history", first))):
             reusable = min(encoder.offset(plan.prompt.pieces, span.start), comparison.reusable)
             miss = replace(comparison, reusable=max(reusable, comparison.shared)).miss(cached, block)
     return Miss("evicted", "", miss.tokens) if miss and plan.cold else miss

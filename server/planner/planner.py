@@ -237,7 +237,7 @@ class Planner:
         try:
             return stock_prompt(plan, self._prompter)
         except RequestError:  # stock would have refused it
-            return StockPrompt(plan.tokens)
+            return StockPrompt(plan.tokens, plan.tokens)
 
     def miss(self, plan: Plan, cached: int) -> Miss | None:
         miss = miss_of(plan, cached, self._limits.block, self.encoder)

@@ -27,6 +27,7 @@ class StockPrompt:
     """Tokens that part from other turns' where stock's would."""
 
     tokens: "array[int]"
+    ours: "array[int]"  # the plan's, with images told apart in the same way
     opening: Opening | None = None  # that they begin with, if the rest is the plan's
     added: Sequence[Message] = ()  # in that rest, and not in stock's
     newly_added: Sequence[Message] = ()  # those that the turn before didn't have
@@ -42,8 +43,9 @@ def stock_prompt(plan: Plan, prompter: Prompter) -> StockPrompt:
     hoisted = later if later and len(roles.as_stock([*lead, *later], traits)) <= 2 else []
     is_kept = any(one.kind == ChangeKind.REASONING_KEPT for one in plan.changes)
     is_changed = view.notes or view.messages or view.shown is not request.head or hoisted or is_kept
+    ours = _tokens(plan.prompt.pieces) if turn.images else plan.tokens
     if not is_changed or turn.prefix == "off" or first is None:
-        return StockPrompt(_tokens(plan.prompt.pieces) if turn.images else plan.tokens)
+        return StockPrompt(ours, ours)
 
     script = Script(turn.head, history, (), request.head.tools, turn.template_options, request.now)
     floats_from = view.floating[False].where if False in view.floating else ""
@@ -61,8 +63,8 @@ def stock_prompt(plan: Plan, prompter: Prompter) -> StockPrompt:
             said = [(Message("system", (one.text + one.closing,)), one not in known) for one in notes]
             tokens = flatten(opening.pieces) + _tokens(plan.prompt.pieces[joint:])
             added = [*hoisted[first:], *(note for note, _ in said)]
-            return StockPrompt(tokens, opening, added, [note for note, is_new in said if is_new])
-    return StockPrompt(_tokens(prompter.plain(turn, script, counting=True).pieces))
+            return StockPrompt(tokens, ours, opening, added, [note for note, is_new in said if is_new])
+    return StockPrompt(_tokens(prompter.plain(turn, script, counting=True).pieces), ours)
 
 
 def _opening(plan: Plan, prompter: Prompter, script: Script, first: Message) -> Opening | None:

@@ -134,6 +134,9 @@ def test_text_stays_out_of_the_log_and_by_the_setting_out_of_the_inspector(first
     for path in ("overview", "conversations", "conversations/private", f"turns/{turn['id']}"):
         assert SECRET not in client.get(f"/v1/warmline/{path}").raise_for_status().text
     assert status(client, f"/v1/warmline/turns/{turn['id']}/window") == 404
+    assert client.post(PATHS["chat"], json=body("chat", f" {SECRET}" * 40_000)).status_code == 400
+    shown = client.get("/v1/warmline/failures").json()["failures"]
+    assert "too long" in shown[0]["message"] and SECRET not in str(shown)
     log = (first.folder / "log").read_text()
     assert "/desk/search" in log and SECRET not in log
 

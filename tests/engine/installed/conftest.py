@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,9 @@ def replicas(tmp_path_factory, random_model):
         run(f"uv pip install --python {name} --overrides overrides.txt", f"warmline[cpu] @ {origins[name]}")
         command = [str(folder / name / "bin" / "warmline"), "serve", random_model, *FLAGS.split()]
         own = stack.enter_context(ExitStack())
-        return name, (own.enter_context(running(command, folder / f"{name}.log", folder)), own.close)
+        stop = partial(own.close)
+        stop.log, quiet = folder / f"{name}.log", ["env", "-u", "VLLM_LOGGING_LEVEL"]
+        return name, (own.enter_context(running([*quiet, *command], stop.log, folder)), stop)
 
     left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "uv.lock")
     source = shutil.copytree(ROOT, folder / "source", ignore=left_out)

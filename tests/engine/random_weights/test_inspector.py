@@ -62,7 +62,7 @@ def test_each_turn_has_the_engines_counts_and_the_exact_window(client, traffic, 
 def test_the_overview_shows_totals_pool_causes_and_conversations(page, client, traffic):
     totals = client.get(f"{ROOT}/overview").json()
     expect(page.locator(".figures")).to_contain_text(f"{totals['hit_rate']:.1%}")
-    expect(page.locator(".figures")).to_contain_text(f"{totals['cached_tokens']:,}")
+    expect(page.locator(".figures")).to_contain_text(f"{totals['gained_tokens']:,}")
     assert sum(totals["pool"].values()) == 40_960 and totals["pool"]["leased"] > 0
     expect(region(page, "Pool")).to_contain_text(f"leased {totals['pool']['leased']:,}")
     cause = region(page, "Causes of misses").get_by_role("row").filter(has_text="messages_changed")

@@ -3,11 +3,12 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 from support.browser import enter, region, screenshot
 from support.grammars import closed
-from support.http import PATHS, as_tenant, body, send
+from support.http import PATHS, as_tenant, body, eventually, send
 from support.reducing import TASK, source
 from support.sdks import Step, request
 
@@ -60,6 +61,9 @@ def test_any_of_a_thousand_conversations_is_reached_by_page_search_or_order(page
     screenshot(page, "overview")
     page.get_by_role("link", name="Next page").click()
     expect(region(page, "Conversations")).to_contain_text("51–100 of 1,00")
+    assert page.evaluate("scrollY") == 0
+    page.get_by_role("link", name="Most turns").click()
+    expect(listed.first).to_contain_text("long")
     visit(page, "?page=21")
     expect(listed.last).to_contain_text("long")
     page.get_by_role("link", name="Most recomputed").click()
@@ -68,8 +72,11 @@ def test_any_of_a_thousand_conversations_is_reached_by_page_search_or_order(page
     page.get_by_role("searchbox").press_sequentially("TASK c731", delay=50)
     expect(listed).to_have_count(1)
     expect(page.get_by_role("searchbox")).to_have_value("TASK c731")
+    page.get_by_role("link", name="Warmline").click()
+    expect(page.get_by_role("searchbox")).to_have_value("")
+    page.get_by_role("searchbox").fill("c731")
     page.get_by_role("link", name="c731").click()
-    expect(page.locator(".figures small").first).to_have_text("1 turn")
+    expect(page.locator(".figures small").nth(1)).to_have_text("1 turn")
 
 
 def test_a_long_conversation_shows_its_cuts_and_misses_and_keeps_the_place(page, client):
@@ -158,6 +165,73 @@ def test_a_failed_request_and_a_remote_turn(page, client, relay):
     screenshot(page, "failed")
     page.get_by_role("link", name="Turn 1").click()
     expect(region(page, "Window")).to_contain_text("Another backend made this turn's prompt.")
+
+
+def test_a_conversations_failures_come_first_and_all_can_be_found(page, client):
+    ask(client, "failing", body("chat", "Fine."))
+    for number in range(60):
+        made = body("chat", "Hi", session_id="failing") | ({"tool_choice": 7} if number else {"messages": 7})
+        assert client.post(PATHS["chat"], json=made, **CROWD).status_code == 400
+    row = rows(page, "Conversations").filter(has_text="failing")
+    expect(row.locator(".warning")).to_have_text("60")
+    row.get_by_role("link").click()
+    expect(page.locator("main > section").first).to_contain_text("1–50 of 60")
+    page.get_by_role("searchbox").fill("messages")
+    expect(rows(page, "Failed requests")).to_have_count(1)
+    before = client.get(f"{ROOT}/overview", **CROWD).json()["failed"]
+    client.delete(f"{ROOT}/conversations/failing", **CROWD)
+    assert client.get(f"{ROOT}/overview", **CROWD).json()["failed"] == before - 60
+
+
+def test_a_failure_with_no_name_is_listed_under_the_conversation_that_it_continues(client):
+    first = client.post(PATHS["chat"], json=(made := body("chat", "Nameless.")), **CROWD).json()
+    made["messages"] += [first["choices"][0]["message"], {"role": "user", "content": "More."}]
+    assert client.post(PATHS["chat"], json=made | {"tool_choice": "required"}, **CROWD).status_code == 400
+    assert (
+        client.get(f"{ROOT}/failures", **CROWD).json()["failures"][0]["conversation"]
+        == first["warmline"]["conversation"]
+    )
+
+
+def test_a_miss_that_the_client_gave_up_on_is_shown_at_its_true_cost(page, client):
+    def history(first):
+        said = [("user", first), ("assistant", "Yes."), ("user", " edit" * 18_000)]
+        return body("chat", "", tokens=1) | {
+            "messages": [{"role": role, "content": text} for role, text in said]
+        }
+
+    ask(client, "impatient", history("Read this."))
+    edited = history("Forget that, please.") | {"session_id": "impatient", "warmline": {"prefix": "stable"}}
+    with pytest.raises(httpx.TimeoutException):  # long after its prompt is computed
+        client.post(
+            PATHS["chat"], json=edited | {"max_tokens": 20_000, "ignore_eos": True}, timeout=4, **CROWD
+        )
+    eventually(lambda: client.get(f"{ROOT}/failures?conversation=impatient", **CROWD).json()["total"])
+    again = ask(client, "impatient", edited)
+    assert again.cached > 2000 and again.report["miss"]["tokens"] > 17_900
+    turn = client.get(f"{ROOT}/conversations/impatient?brief", **CROWD).json()["turns"][-1]
+    assert turn["tokens"]["recomputed"] > 17_900 and turn["gained_tokens"] == 0
+    visit(page, "conversation/impatient")
+    expect(region(page, "Failed requests")).to_contain_text(
+        re.compile(r"Time: model \d.*1\d,\d+ tokens to compute")
+    )
+    screenshot(page, "impatient")
+
+
+def test_what_a_turn_adds_is_new_even_if_it_is_cut(client):
+    turns = client.get(f"{ROOT}/conversations/long?brief", **CROWD).json()["turns"]
+    assert min(turn["tokens"]["new"] for turn in turns if turn["cut"]) > 250
+
+
+@pytest.mark.parametrize("width", [701, 850, 1001])
+def test_the_list_is_readable_at_any_width(page, width):
+    page.set_viewport_size({"width": width, "height": 900})
+    assert rows(page, "Conversations").first.locator("td").nth(1).bounding_box()["width"] > 120
+
+
+def test_an_address_that_is_no_text_names_no_conversation(page):
+    visit(page, "conversation/%E0")
+    expect(page.get_by_role("alert")).to_contain_text("no conversation")
 
 
 def test_nothing_is_off_a_phones_screen(page, client):
