@@ -1,9 +1,12 @@
 """Fixtures import what they need themselves, so that the kernels' tests run with torch and Triton alone."""
 
+import gc
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+gc.set_threshold(100_000)  # with torch and vLLM loaded, collecting takes much of a run
 
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

@@ -19,7 +19,7 @@ def test_each_lack_is_named(monkeypatch, tmp_path, torch, compiler, said):
     vllm = SimpleNamespace(requires=["torchvision==0.29.2", "torch==2.14.0"])
     monkeypatch.setattr(installation, "distributions", lambda name: [vllm])
     monkeypatch.setattr(installation, "version", lambda name: torch)
-    monkeypatch.setattr(installation.sysconfig, "get_paths", lambda: {"include": tmp_path})
+    monkeypatch.setattr(installation.sysconfig, "get_config_var", lambda name: tmp_path)
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert said in installation.gpu_problem()

@@ -117,7 +117,7 @@ class Responses:
             is_stored = await self._store.keep(self.turn, new)
         self._response["store"] = is_stored
         if self._lane:
-            self._lane.ended(new, is_stored)
+            await self._store.run(self.turn.tenant, self._lane.ended, new, is_stored)
 
     def stream_error(self, refusal: RequestError) -> str:
         code = "invalid_prompt" if refusal.status < 500 else "server_error"

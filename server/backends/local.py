@@ -177,13 +177,13 @@ class LocalBackend:
         ):
             try:
                 yield
-            except (asyncio.CancelledError, GeneratorExit):
-                if (
-                    plan
-                    and assessing.done()
-                    and not (assessing.cancelled() or job.turn.aside or run.is_recorded)
-                ):
-                    request.caller.timeline.miss = self.recording.given_up(plan, assessing.result())
+            except BaseException as cause:
+                if plan and not (job.turn.aside or run.is_recorded):
+                    assessing.add_done_callback(partial(self.recording.given_up, plan))
+                    if plan.previous and not isinstance(cause, Exception):  # its client has left
+                        request.caller.timeline.miss = compare(plan.previous, plan).change(
+                            self._engine.limits.block
+                        )
                 raise
 
     def _job(self, request: GenerationRequest, plan: Plan | None, output: Output) -> Job:

@@ -4,6 +4,7 @@ import logging
 import threading
 from array import array
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from cachetools import TTLCache
@@ -24,7 +25,7 @@ from warmline.server.planner.plan import Plan
 from warmline.server.planner.planner import Planner
 from warmline.server.planner.stock import StockPrompt
 from warmline.server.rendering.encoding import TokenSpan
-from warmline.server.reply import CachedIn, End, Gain, Health, Miss, Report, Usage
+from warmline.server.reply import CachedIn, End, Gain, Health, Report, Usage
 from warmline.server.turn import Message, Turn, hashed
 
 logger = logging.getLogger("vllm.warmline")
@@ -40,7 +41,7 @@ class Assessment:
 
 
 class Recording:
-    """The recorder of all tenants' runs. Its methods block, but for `given_up`."""
+    """The recorder of all tenants' runs. It is safe for several threads."""
 
     def __init__(
         self, engine: Engine, planners: Planners | None, sizes: Sizes | None, keeps_prompts: bool
@@ -73,13 +74,12 @@ class Recording:
             logger.exception("Assessing a turn failed")
             return Assessment()
 
-    def given_up(self, plan: Plan, seen: Assessment) -> Miss | None:
-        """Returns the miss of a run that never ended. What it computed is charged to its retry."""
-        if seen.visit:
-            self.baseline.leave(seen.visit, array("I"), 0)
+    def given_up(self, plan: Plan, assessing: Future[Assessment]) -> None:
+        """For a run that never ended. What it computed is charged to its retry."""
+        if not assessing.cancelled() and (visit := assessing.result().visit):
+            self.baseline.leave(visit, array("I"), 0)
             with self._lock:
-                self._given_up.setdefault(_attempt(plan), seen.visit.computed)
-        return compare(plan.previous, plan).change(self._block) if plan.previous else None
+                self._given_up.setdefault(_attempt(plan), visit.computed)
 
     def record(
         self,

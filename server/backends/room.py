@@ -39,8 +39,8 @@ class Room:
             yield
         finally:
             self._running -= tokens
-            if hints.may_return or hints.breakpoints:
-                self._paused[hints.lease] = _Paused(hints.tenant, hints.conversation, tokens, self._clock())
+        if hints.may_return or hints.breakpoints:
+            self._paused[hints.lease] = _Paused(hints.tenant, hints.conversation, tokens, self._clock())
 
     def forget(self, tenant: str, conversation: str) -> None:
         for lease in [lease for lease, one in self._paused.items() if one[:2] == (tenant, conversation)]:

@@ -35,13 +35,12 @@ def gpu_problem() -> str:
     """Empty if there is none. Each would otherwise show minutes later, as a traceback of the engine's."""
     needs = (need for own in distributions(name="vllm") for need in own.requires or ())
     pins = (one.removeprefix("torch==") for one in needs if one.startswith("torch==") and ";" not in one)
-    if (wanted := next(pins, "")) and (found := version("torch").partition("+")[0]) != wanted.partition("+")[
-        0
-    ]:
+    wanted, found = next(pins, ""), version("torch")
+    if wanted and wanted.split(".")[:2] != found.split(".")[:2]:
         return f"vLLM needs torch {wanted}, not {found}. Install it without overrides.txt."
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler. Install gcc, or name one in CC."
-    if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
         return "Triton needs Python's headers. Install them: on Debian and Ubuntu, the package python3-dev."
     from vllm.utils.flashinfer import has_flashinfer
 

@@ -14,6 +14,7 @@ HERE = Path(__file__).parent
 
 # vLLM spends a fifth of its start on inspecting the model's class, and keeps the result here.
 os.environ.setdefault("VLLM_CACHE_ROOT", str(HERE.parents[1] / "build" / "vllm"))
+os.environ.setdefault("NUMBA_OPT", "0")  # vLLM compiles its n-gram proposer at every start
 
 # Engines that share a core spin against each other, so each gets its own threads, and no separate
 # process for its worker, as on one GPU.

@@ -5,6 +5,9 @@ import json
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import anthropic
@@ -190,9 +193,18 @@ def stateful(url, stream):
             follows |= {"previous_response_id": reply.id} if stream else {}
 
 
-@pytest.mark.parametrize("loop", [chat, responses, messages, stateful])
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_loop_finishes_with_its_history_cached(url, loop, stream):
+def together(check, *choices):
+    """With each combination, all at once: a CPU decodes for several requests in the time of one."""
+    with ThreadPoolExecutor(8) as threads:
+        for running in [threads.submit(check, *chosen) for chosen in product(*choices)]:
+            running.result()
+
+
+def test_a_tool_loop_finishes_with_its_history_cached(url):
+    together(partial(check_loop, url), [chat, responses, messages, stateful], [False, True])
+
+
+def check_loop(url, loop, stream):
     made, before, answer = [], 0, ""
     for text, calls, prompt, cached in loop(url, stream):
         assert cached >= kept(before) - 96  # the clock may float behind the last result
@@ -285,8 +297,11 @@ def balance_tool(asked):
     return get_balance
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_anthropics_tool_runner_finishes_a_loop(url, stream):
+def test_anthropics_tool_runner_finishes_a_loop(url):
+    together(partial(check_runner, url), [False, True])
+
+
+def check_runner(url, stream):
     """Its second request has only a thread and the result."""
     asked = []
     runner = anthropic.Anthropic(base_url=url, api_key="-").beta.messages.tool_runner(
@@ -302,9 +317,11 @@ def test_anthropics_tool_runner_finishes_a_loop(url, stream):
     assert asked == ["u_73"] and "125" in last.content[0].text and last.usage.cache_read_input_tokens > 100
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("kind", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
-def test_openais_agents_sdk_finishes_a_loop(url, kind, stream):
+def test_openais_agents_sdk_finishes_a_loop(url):
+    together(partial(check_agent, url), ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"], [False, True])
+
+
+def check_agent(url, kind, stream):
     import agents
 
     async def run(asked):

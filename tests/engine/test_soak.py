@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from secrets import token_hex
 from urllib.parse import quote
 
@@ -39,6 +40,7 @@ EXTRAS = [
     {"warmline": {"volatile": ["^Branch: .*"]}},
     {"warmline": {"workspace": "soak", "tools": {"allow": ["r*"]}}},
 ]
+OF_A_TURN = ("Turn", "Plan", "Entry", "Job", "Run", "Timeline", "Window", "Served", "ForkPoint", "Visit")
 BAD = [
     {"temperature": -1},
     {"tool_choice": 7},
@@ -59,7 +61,9 @@ def client(start, tmp_path_factory):
     )
     flags += f" --num-gpu-blocks-override 1281 --mm-processor-cache-gb 0.02 --config {config} --prefix stable"
     options = ["--default-chat-template-kwargs", '{"enable_thinking": false}']
-    with start(seeing(config.with_name("model")), *flags.split(), *options) as client:
+    options += ["--middleware", "support.census.Census"]
+    under = ["env", f"PYTHONPATH={Path(__file__).parents[1]}"]
+    with start(seeing(config.with_name("model")), *flags.split(), *options, under=under) as client:
         yield client
 
 
@@ -186,5 +190,9 @@ def test_mixed_traffic_gives_no_5xx_and_leaks_nothing(client):
         and left <= before
         and gauge(client, "warmline_planner_faults_total") == 0
     )
+    # Every conversation is deleted, so only what the last requests left in a thread or a socket may be alive.
+    alive = client.get("/ping", headers={"census": "1"}).json()
+    print(alive)
+    assert alive["TurnIndex"] and max(alive.get(kind, 0) for kind in OF_A_TURN) <= 8 < counts["turns"]
     growth = np.divide(memory[-1], memory[10])  # of each process, in the second half
     assert SECONDS < 1200 or growth.max() < 1.03  # a short run is still filling the caches

@@ -1,5 +1,6 @@
 """What the newer release of vLLM changes."""
 
+import re
 import subprocess
 import sys
 
@@ -33,7 +34,8 @@ def test_a_server_whose_tier_gives_back_other_blocks_starts_without_it(small_mod
     (tmp_path / "sitecustomize.py").write_text(garbling)
     *before, paths = on_gpu_path(NEWER)
     before.append("VLLM_LOGGING_LEVEL=INFO")
-    flags = "--kv-cache-memory-bytes 10000000 --max-model-len 2048 --kv-offloading-size 0.01 --data-dir"
+    flags = "--kv-cache-memory-bytes 10000000 --max-model-len 2048 --kv-offloading-size 0.01"
+    flags += " --prefix exact --data-dir"
     command = [*before, f"{paths}:{tmp_path}", *COMMANDS["warmline"], small_model, *flags.split(), tmp_path]
     with running(command, tmp_path / "log") as url, httpx.Client(base_url=url) as client:
         assert gauge(client, "warmline_ram_tier_tokens") == 0
@@ -43,7 +45,7 @@ def test_a_server_whose_tier_gives_back_other_blocks_starts_without_it(small_mod
 
 def test_without_the_self_test_it_serves_each_whole_history_plainly(ignoring_plans, tmp_path):
     (tmp_path / "ours.toml").write_text("server.self_test = false")
-    flags = ["--enable-force-include-usage", "--exclude-tools-when-tool-choice-none"]
+    flags = ["--prefix=exact", "--enable-force-include-usage", "--exclude-tools-when-tool-choice-none"]
     command = [*ignoring_plans, *flags, "--config", str(tmp_path / "ours.toml")]
     with running(command, tmp_path / "log") as url, httpx.Client(base_url=url, timeout=600) as client:
         reply = send(client, "chat", body("chat", "Hi", system=" word" * 300, tokens=1))
@@ -62,22 +64,19 @@ def test_without_the_self_test_it_serves_each_whole_history_plainly(ignoring_pla
         assert '"completion_tokens"' in client.post(PATHS["chat"], json=body("chat", "Hi", stream=True)).text
 
 
-def test_the_schedulers_own_tests_pass():
+def passes(*chosen):
+    """These tests pass on the newer release, and are there."""
+    command = [*on_gpu_path(NEWER), sys.executable, "-m", "pytest", "-q", *chosen]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0 and re.search(r"\d+ passed", done.stdout), done.stdout[-5000:]
+
+
+def test_the_schedulers_own_tests_pass_and_every_field_of_its_requests_has_been_decided():
     """They cover sliding windows, recurrent layers and a CPU tier, which the small model lacks."""
-    command = [*on_gpu_path(NEWER), sys.executable, "-m", "pytest", "-q", "-m", "slow", "tests/scheduler"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stdout[-5000:]
+    passes("-m", "slow", "tests/scheduler")
+    passes("tests/api", "-k", "stock_vllm")
 
 
-def test_every_field_of_its_requests_has_been_decided():
-    command = [*on_gpu_path(NEWER), sys.executable, "-m", "pytest", "-q", "tests/api", "-k", "stock_vllm"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stdout[-5000:]
-
-
-def test_the_renderers_that_are_written_in_python_conform():
+def test_the_renderers_that_are_written_in_python_conform(data):
     """They change from release to release, as a model's own template does not."""
-    chosen = "deepseek-v4 or deepseek-v3.2 or tekken or gpt-oss or test_newer"
-    command = [*on_gpu_path(NEWER), sys.executable, "-m", "pytest", "-q", "tests/families", "-k", chosen]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode in (0, 5), done.stdout[-5000:]  # 5 if the templates are not at hand
+    passes("tests/families", "-k", "deepseek-v4 or deepseek-v3.2 or tekken or gpt-oss or test_newer")

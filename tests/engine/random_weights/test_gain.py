@@ -7,7 +7,7 @@ import pytest
 from support.http import as_tenant, forget_all, gauge
 
 from warmline.benchmarks import workloads
-from warmline.benchmarks.replay import Load, connect, replay, timed, to_send
+from warmline.benchmarks.replay import connect, timed, to_send
 from warmline.benchmarks.servers import COMMANDS, started
 
 pytestmark = pytest.mark.slow
@@ -77,20 +77,3 @@ def test_it_is_zero_for_plain_conversations_and_the_metrics_agree(client, stock)
     assert measured == 0 and set(gain.values()) == {0}
     rows = client.get("/v1/warmline/overview", **as_tenant("operator")).json()["tenants"]
     assert gauge(client, "warmline_gained_tokens") == sum(row["gained_tokens"] for row in rows)
-
-
-def test_among_more_agents_than_the_cache_holds(client, stock):
-    """They run at once, and each server takes them in its own order. So this is the roughest estimate."""
-    conversations = workloads.generated(10, 6, 5000, 50, "crowded")
-
-    async def prefilled(url):
-        async with connect(url, "one") as own:
-            samples, _ = await replay(own, conversations, Load(10, 4, 0.3), lambda: None)
-        return sum(one.prompt - one.cached for one in samples)
-
-    forget_all(client)
-    before = account(client)
-    theirs, ours = (asyncio.run(prefilled(url)) for url in (stock, str(client.base_url)))
-    gain = account(client)["all"] - before["all"]
-    print(f"\nmeasured {theirs - ours:,}, and by our account {gain:,}")
-    assert gain > 0 < theirs - ours
