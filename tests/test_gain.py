@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.agent import FAMILIES, Agent, Server, user
+from support.reducing import Reducing
 
 from warmline.server.context.sizes import Sizes
 from warmline.server.inspector.gain import Baseline, gain_of
@@ -16,6 +17,7 @@ from warmline.server.planner.miss import shared_length
 from warmline.server.planner.plan import Limits
 from warmline.server.planner.stock import StockPrompt
 from warmline.server.reply import CachedIn, Gain, Miss, Report, Usage
+from warmline.server.turn import Message
 
 
 @given(st.lists(st.lists(st.integers(0, 1), max_size=14), max_size=30), st.integers(1, 20))
@@ -85,3 +87,13 @@ def test_conversations_that_we_run_in_waves_would_have_taken_turns_about_on_stoc
             baseline.leave(turn := arrive(visit.conversation), array("I"), 0)
             later.append(turn.computed[0])
     assert sum(later) == pytest.approx(12 * each, rel=0.1)
+
+
+def test_a_summary_counts_against_its_tenant(tmp_path):
+    agent = Reducing(tmp_path, window=3000, refetchable=[])
+    while not agent.summaries:
+        agent.history += [Message("assistant", ("word " * 300,)), user("Go on.")]
+        agent.step("ok")
+    account = agent.service.records.accounts[""]
+    of_turns = sum(turn.gain.tokens for turn in account.turns.values())
+    assert account.totals.gain.tokens - of_turns == sum(cached - size for size, cached in agent.summaries) < 0

@@ -68,9 +68,8 @@ class LocalBackend:
         self.rewrites: dict[str, Rewrites] = {}  # that `auto` allows, by adapter; "" is the model itself
         self.room = Room()
         self.recording = Recording(engine, self._planners, self.sizes, config.inspector.prompts)
-        self.on_cost: Callable[[str, Gain], None] = lambda *_: (
-            None
-        )  # hears of a tenant's work outside any turn
+        # Hears of a tenant's work outside any turn.
+        self.on_cost: Callable[[str, Gain], None] = lambda *_: None
         self.unrecorded = engine.unrecorded
         self.longest = engine.limits.context - 1
         self._shows_tools = planner is None or planner.traits.tools != "not shown"
@@ -162,6 +161,8 @@ class LocalBackend:
                             found.append(Change(ChangeKind.THOUGHT_ENDED, where))
                         report = replace(event.report, changes=(*changes, *found))
                         metrics.count(report, run.charged(event.usage), run.gain, turn.tenant)
+                        if turn.aside:
+                            self.on_cost(turn.tenant, run.gain)
                         self._look_ahead(plan, job, event)
                         event = replace(event, report=report)
                     yield event

@@ -108,28 +108,28 @@ def test_a_command_names_the_file_that_it_cannot_use(command, cause, tmp_path, m
         cli.main(command.split())
 
 
-@pytest.mark.slow
-def test_simulated_agents_that_overflow_the_cache_finish_sooner(tmp_path, capsys):
+def simulated(folder, capsys, agents, blocks, flags):
     turns = [
         {"in": 64 * size, "out": 100, "hash_ids": list(range(size)), "stop": "tool_use", "think_time": 1}
-        for size in range(600, 700, 5)
+        for size in blocks
     ]
-    for number in range(12):
-        (tmp_path / f"{number}.json").write_text(json.dumps({"requests": turns}))
-    cli.main(
-        [
-            "simulate",
-            str(tmp_path),
-            "--conversations",
-            "12",
-            "--kv-tokens",
-            "200000",
-            "--cpu-tokens",
-            "900000",
-            "--json",
-        ]
-    )
-    results = json.loads(capsys.readouterr().out)
+    for number in range(agents):
+        (folder / f"{number}.json").write_text(json.dumps({"requests": turns}))
+    cli.main(["simulate", str(folder), "--conversations", str(agents), "--json", *flags.split()])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_every_baseline_runs_and_none_prefills_less_than_an_unlimited_cache(tmp_path, capsys):
+    results = simulated(tmp_path, capsys, 3, (60, 65), "--kv-tokens 9000 --cpu-tokens 20000")
+    assert {"best_cap", "small_steps", "small_chunks+cpu", "longest_prefix", "cache_aware"} < results.keys()
+    assert min(one["prefill_tokens"] for one in results.values()) == results["unlimited"]["prefill_tokens"]
+
+
+@pytest.mark.slow
+def test_simulated_agents_that_overflow_the_cache_finish_sooner(tmp_path, capsys):
+    flags = "--kv-tokens 200000 --cpu-tokens 900000 --policies stock warmline unlimited"
+    results = simulated(tmp_path, capsys, 12, range(600, 700, 5), flags)
     assert results["unlimited"]["prefill_tokens"] == 12 * 695 * 64
     # A preempted request recomputes its newest tokens, which the tier doesn't have yet.
     assert results["stock+cpu"]["prefill_tokens"] == pytest.approx(12 * 695 * 64, rel=0.01)

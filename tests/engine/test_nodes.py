@@ -26,8 +26,8 @@ def has_ended(process):
 
 def test_a_headless_rank_masks_and_killing_a_node_ends_its_engine(random_model, tmp_path):
     flags = f"{SHARED} {LOCAL} --data-parallel-rpc-port {free_port()} --data-dir {tmp_path}"
-    command = ["env", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo", *COMMANDS["warmline"], random_model]
-    command += flags.split()
+    command = ["env", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo", "VLLM_LOGGING_LEVEL=INFO"]
+    command += [*COMMANDS["warmline"], random_model, *flags.split()]
     with (tmp_path / "far.log").open("w") as log:
         far = subprocess.Popen(
             [*command, "--headless", "--data-parallel-start-rank", "1"], stderr=log, stdout=log

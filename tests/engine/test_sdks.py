@@ -13,7 +13,9 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
+from playwright.sync_api import expect
 from support.agent import Server
+from support.browser import region
 from support.http import PATHS, body, gauge, kept, send, steered
 from support.models import GRANITE
 from support.relay import relaying
@@ -263,11 +265,16 @@ def test_the_model_follows_a_steer(client):
     assert "Paris" in reply.text.rpartition("\n\n")[2] and "steered" in reply.kinds
 
 
-def test_a_summary_is_written_by_the_backend_that_the_config_names(client, relay):
+@pytest.fixture(scope="module")
+def summarised(client):
     steps = [Step(f"c{n}", "find_user", {}, "ok", f"I looked at shelf {n}. " * 25) for n in range(8)]
     made = request("chat", "Find Ana.", steps, [], warmline={"context": {"window": 1700}})
-    reply = Sdks(client, GRANITE).send("chat", made)
-    assert "history_summarised" in reply.kinds and "routed" not in reply.kinds and reply.prompt < 1200
+    return Sdks(client, GRANITE).send("chat", made)
+
+
+def test_a_summary_is_written_by_the_backend_that_the_config_names(summarised, relay):
+    kinds = summarised.kinds
+    assert "history_summarised" in kinds and "routed" not in kinds and summarised.prompt < 1200
     assert [body["response_format"]["json_schema"]["name"] for body in relay.requests] == ["summary"]
 
 
@@ -402,6 +409,36 @@ def test_the_measuring_refuses_a_note_before_the_call_and_accepts_no_change(clie
     )
     assert not noted.on and noted.reason.startswith("passes the value on")
     assert same.on and same.right_with == same.right_without == noted.right_without
+
+
+@pytest.fixture
+def key():
+    return ""
+
+
+# From here on the browser has an event loop running, so no test can use `asyncio.run`.
+def latest_turn(page, conversation):
+    page.get_by_role("searchbox").fill(conversation)
+    region(page, "Conversations").locator("tbody tr", has_text=conversation).get_by_role("link").first.click()
+    region(page, "Turns").get_by_role("link", name=re.compile("^Turn")).last.click()
+    return region(page, "Window")
+
+
+def test_the_inspector_shows_the_models_own_call_in_the_next_window(client, page):
+    made = request("chat", TASK, [], TOOLS, tokens=60, temperature=0, parallel_tool_calls=False)
+    message = client.post(PATHS["chat"], json=made).json()["choices"][0]["message"]
+    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": RESULTS["find_user"]}
+    reply = send(client, "chat", made | {"messages": [*made["messages"], message, result], "max_tokens": 1})
+    window = latest_turn(page, reply.report["conversation"])
+    expect(window).to_contain_text(re.compile(r'<tool_call>\s*{"name": "find_user".*ana@example.*u_73', re.S))
+    expect(page.get_by_role("link", name="Previous turn")).to_be_visible()
+    expect(region(page, "Miss")).to_have_count(0)
+
+
+def test_the_inspector_marks_the_models_summary_and_the_wait_for_it(summarised, page):
+    window = latest_turn(page, summarised.report["conversation"])
+    expect(window.locator("mark[data-kind=history_summarised]")).to_contain_text("<summary>")
+    expect(region(page, "What the client waited for")).to_contain_text("summary")
 
 
 @pytest.mark.skipif(not os.environ.get("MEASURE"), reason="a real verdict takes minutes; set MEASURE=1")

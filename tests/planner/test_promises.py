@@ -1,5 +1,6 @@
 """Random conversations, and random edits of any words, against the planner's promises."""
 
+import json
 import os
 import random
 import re
@@ -197,17 +198,23 @@ def test_a_change_never_stands_before_the_call_that_may_have_caused_it(family, s
 )
 @example("granite4", 601, [("roll", 0, 1, 0), ("swap", 0, 1, 1), ("swap", 0, 1, 15)], "none", {})
 @example("thinking", 657, [("reword", 1, 0, 1), ("redact", 1, 1, 2)], "ids", {})
+@example("granite4", 0, [("add tool", 0, 0, 2), ("drop tool", 0, 0, 3)], "ids", {"prefix": "exact"})
 def test_never_worse(family, seed, script, proof, mode):
     """At every turn, a conversation has prefilled no more so far than on stock, but for the moved text.
 
-    The docs' one exception is left out: a return to an older prompt that only a note has told.
+    A new tool that we put after the old ones is moved text too. The docs' one exception is left out: a return
+    to an older prompt that only a note has told.
     """
     agent, stock, balance = fresh(family, seed, name="c" * (proof == "header"), **mode), [], 0
     script, latest = [(kind, calls and proof == "ids", *rest) for kind, calls, *rest in script], []
+    known = {one.name for one in agent.tools}
     for turn, served, _ in talk(agent, script, proof == "ids"):
         plain, count = array("I", agent.server.plain(turn)), agent.server.planner.encoder.count
         theirs = len(plain) - max((shared_length(one, plain[:-1]) for one in stock + latest), default=0)
         moved = sum(count(note.text + note.closing) + CUE for note in served.plan.view.notes)
+        for one in turn.tools[:-1]:
+            moved += count(json.dumps(one.definition())) * (one.name not in known)
+        known |= {one.name for one in turn.tools}
         balance += theirs + moved - (len(served.plan.tokens) - served.cached)
         assert balance >= 0
         is_told = any(note.change.kind != "text_floated" for note in served.plan.view.notes)

@@ -1,9 +1,4 @@
-import os
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support.browser import enter
 from support.relay import relaying
 from support.sdks import Sdks
 
@@ -77,32 +72,3 @@ def client(start, random_model, relay, tmp_path_factory):
     with start(random_model, *flags.split(), *config, under=variables.split()) as client:
         relay.target, client.keys = str(client.base_url), folder
         yield client
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def key():
-    return "one"
-
-
-@pytest.fixture
-def page(browser, client, key):
-    """It has been given the key. Nothing may come from elsewhere, and no script may fail."""
-    with browser.new_context() as context:
-        page, urls, errors = context.new_page(), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(str(client.base_url.join("/inspector")))
-        enter(page, key)
-        yield page
-        assert page.title() == "Warmline inspector" and not page.locator("main img, main script").count()
-        assert not errors and all(url.removeprefix("blob:").startswith(str(client.base_url)) for url in urls)
