@@ -97,3 +97,21 @@ def test_a_summary_counts_against_its_tenant(tmp_path):
     account = agent.service.records.accounts[""]
     of_turns = sum(turn.gain.tokens for turn in account.turns.values())
     assert account.totals.gain.tokens - of_turns == sum(cached - size for size, cached in agent.summaries) < 0
+
+
+def test_turns_that_two_conversations_missed_of_each_other_cancel_out():
+    baseline = Baseline(Limits(1 << 20, 1, gpu=150), None, count().__next__)
+
+    def arrive(name):
+        return baseline.arrive(StockPrompt(tokens := array("I", [name] * 100), tokens), name, 0)
+
+    def turn(name):
+        baseline.leave(visit := arrive(name), array("I"), 0)
+        return visit.computed[0]
+
+    for held, running in [(0, 1), (1, 0)]:
+        turn(running)
+        waiting = arrive(held)
+        assert [turn(running) for _ in range(5)][1:] == [50] * 4
+        baseline.leave(waiting, array("I"), 1000)
+    assert [turn(0) for _ in range(4)] == [50, 1, 1, 1]

@@ -26,7 +26,7 @@ from warmline.server.reply import Gain, Report, Usage
 _REMEMBERED = 4096  # conversations
 _MOST_MISSED = 64
 ESTIMATED = (
-    "stock's evictions, from a model of its cache with the same size, no tier and no queue",
+    "stock's evictions, from a model of its cache with no tier, which is rough while agents queue",
     "stock's prompt where ours was rewritten, from its beginning and our history",
     "the seconds, from the speed of this server's own prefills",
 )
@@ -53,7 +53,8 @@ class _Pause:
     """A conversation between two turns. `missed` has the others' turns that went by while we held it back."""
 
     since: float
-    missed: dict[Hashable, tuple[int, list[Blocks]]]  # by conversation: how many, and its blocks
+    # By conversation: how many, less those that it missed of this one's; and its blocks.
+    missed: dict[Hashable, tuple[int, list[Blocks]]]
 
 
 class Baseline:
@@ -102,6 +103,8 @@ class Baseline:
             for other, (times, own) in visit.passed_by.items():
                 if turns := bisect(times, visit.began + queue_s):
                     missed[other] = turns + missed.get(other, (0,))[0], own
+                    if theirs := self._pauses.get(other):
+                        theirs.missed[visit.conversation] = -missed[other][0], blocks
             self._pauses[visit.conversation] = _Pause(
                 self._clock(), dict(islice(missed.items(), _MOST_MISSED))
             )
@@ -117,7 +120,8 @@ class Baseline:
                 self._serve(other.blocks)
         running = {other.conversation for other in self._open}
         for name, (turns, blocks) in list(pause.missed.items()):
-            if name not in running and self._pauses.get(name, pause).since <= pause.since:  # it has stopped
+            has_stopped = name not in running and self._pauses.get(name, pause).since <= pause.since
+            if turns > 0 and has_stopped:
                 self._serve(blocks)
                 pause.missed[name] = turns - 1, blocks
                 if turns == 1:
