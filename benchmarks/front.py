@@ -33,6 +33,8 @@ from warmline.benchmarks.workloads import Json
 
 _RATIO = "ratio, with its 95% interval"
 _FLAGS = "--load-format dummy --max-model-len 131072 --kv-cache-memory-bytes 2000000000 --api-key one two"
+# Among many agents, stock's requests wait over 30 s to be rendered, and would then fail.
+_VARIABLES = ("OMP_NUM_THREADS=1", "VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT=3600")
 
 
 def save_tiny_model(folder: Path, tokenizer: AutoTokenizer) -> None:
@@ -70,9 +72,7 @@ def run(argv: Sequence[str]) -> None:
 def _start(stack: ExitStack, name: str, folder: Path) -> Server:
     own = ["--data-dir", str(folder / "data")] if name == "warmline" else []
     command = [*COMMANDS[name], str(folder), *_FLAGS.split(), *own]
-    url, process = stack.enter_context(
-        started(["env", "OMP_NUM_THREADS=1", *command], folder / f"{name}.log")
-    )
+    url, process = stack.enter_context(started(["env", *_VARIABLES, *command], folder / f"{name}.log"))
     wait_for_verdicts(url, "one")
     clients = (
         httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=600, trust_env=False)
