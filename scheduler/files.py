@@ -95,8 +95,8 @@ class Files:
         return None
 
     def forget(self, owner: str) -> None:
-        for path in (self._folder / owner).glob("*"):
-            self._drop(path.name)
+        with suppress(OSError):  # it has no files, or a reader has just dropped the last one
+            self.drop(os.listdir(self._folder / owner))
         shutil.rmtree(self._folder / owner, ignore_errors=True)
 
     def drop(self, names: Iterable[str]) -> None:

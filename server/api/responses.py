@@ -50,13 +50,8 @@ class Responses:
         """A request that came over a WebSocket has a `lane`."""
         request = self._request = read(ResponsesRequest, {"input": []} | body if needs_store(body) else body)
         request.input = [store.resolve(tenant, item) for item in request.input]
-        self._store, self._body, self._lane, self._conversation, self._previous = (
-            store,
-            body,
-            lane,
-            None,
-            None,
-        )
+        self._store, self._body, self._lane = store, body, lane
+        self._conversation, self._previous = None, None
         if (previous := request.previous_response_id) and request.conversation:
             raise RequestError("previous_response_id can't be used with conversation", "conversation")
         if request.conversation:

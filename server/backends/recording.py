@@ -46,12 +46,8 @@ class Recording:
     def __init__(
         self, engine: Engine, planners: Planners | None, sizes: Sizes | None, keeps_prompts: bool
     ) -> None:
-        self._engine, self._planners, self._sizes, self._keeps_prompts = (
-            engine,
-            planners,
-            sizes,
-            keeps_prompts,
-        )
+        self._engine, self._planners, self._sizes = engine, planners, sizes
+        self._keeps_prompts = keeps_prompts
         self.baseline, self._block = Baseline(engine.limits, sizes), engine.limits.block
         self._given_up: TTLCache[Hashable, tuple[int, int]] = TTLCache(MAX_LEASES, TURN_SECONDS)
         self._lock = threading.Lock()

@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import ExitStack, contextmanager
+from glob import glob
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
@@ -60,7 +61,9 @@ def folder(tmp_path_factory):
 
 
 def files_of(folder, name):
-    return sorted(folder.glob(f"cache/*/0/{owner_of(tenant_for('one'), name)}/*"), key=os.path.getmtime)
+    """The server may be deleting them, and `Path.glob` fails when a folder goes while it looks."""
+    pattern = f"cache/*/0/{owner_of(tenant_for('one'), name)}/*"
+    return [folder / path for path in glob(pattern, root_dir=folder)]
 
 
 @contextmanager
@@ -94,7 +97,10 @@ def second(first, folder):
     eventually(lambda: all(map(is_saved, chats)))
     os.kill(first.process.pid, signal.SIGKILL)
     first.stop()
-    blocks = [file for file in files_of(folder, "damaged") if "blocks" in file.parts]
+    first.modes = [path.stat().st_mode for path in (folder / "cache").rglob("*")]  # while nothing writes
+    blocks = sorted(
+        (one for one in files_of(folder, "damaged") if "blocks" in one.parts), key=os.path.getmtime
+    )
     data = bytearray(blocks[20].read_bytes())
     data[len(data) // 2] ^= 0x40
     blocks[20].write_bytes(data)
@@ -141,8 +147,8 @@ def test_another_tenant_finds_nothing(second):
     assert Chat("restarted").ask(second, "two").cached == 0
 
 
-def test_the_files_are_private_and_go_with_their_conversation(second, folder):
-    assert {path.stat().st_mode & 0o077 for path in (folder / "cache").rglob("*")} == {0}
+def test_the_files_are_private_and_go_with_their_conversation(first, second, folder):
+    assert {mode & 0o077 for mode in first.modes} == {0}
     assert {file.parts[-4] for file in files_of(folder, "deleted")} == {"blocks", "turns"}
     assert second.delete("/v1/warmline/conversations/deleted").is_success
     eventually(lambda: not files_of(folder, "deleted"))
