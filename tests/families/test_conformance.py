@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from support.families import table_row
+from support.families import in_the_docs
 from support.grammars import accepts, closed
 
 from warmline.server.api.chat import Chat
@@ -338,9 +338,8 @@ def test_a_users_text_never_becomes_a_control_token(model):
 
 
 def test_the_docs_say_what_the_check_finds(model):
-    assert (
-        table_row(model.name, model.checked) in (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    )
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    assert re.search(in_the_docs(model.name, model.checked), page)
 
 
 @pytest.mark.parametrize(("thinks", "floats"), [(True, False), (False, True)])

@@ -1,6 +1,7 @@
 """Real families' templates on stand-in models, from the outside data."""
 
 import json
+import re
 import runpy
 import shutil
 from functools import cache
@@ -112,9 +113,10 @@ def _use_harmony(folder):
     _change(folder / "config.json", eos_token_id=200002)
 
 
-def table_row(name, checked):
-    """Its line in docs/models.md, without the last column."""
+def in_the_docs(name, checked):
+    """A pattern for its place in the table of docs/models.md, which has only families that pass."""
     found = {one.feature: one for one in checked.findings}
-    cells = [found[feature].verdict for feature in ("prompts", "notes", "own tokens", "masks")]
-    cells += [found["calls"].detail if found["calls"].verdict == "yes" else "no", found["reasoning"].verdict]
-    return f"| {name} | {' | '.join(cells)} |"
+    assert {found[feature].verdict for feature in ("prompts", "notes", "masks", "calls")} == {"yes"}
+    marks = {"yes": "", "no": r"\*"}[found["reasoning"].verdict]
+    marks += {"yes": "", "no": "†"}[found["own tokens"].verdict]
+    return rf"\| `{found['calls'].detail}` \|.* {re.escape(name + marks)}(,| \|)"
