@@ -89,6 +89,9 @@ _FACTS = (
     ("My sister has moved to {}.", "I hope that she likes it.", "Where has my sister moved to?", _TOWNS),
     ("We named the project {}.", "That is easy to remember.", "What did we name the project?", _WORDS),
 )
+_NAMES = "Anouk Bashir Carmen Dario Esther Fiona Gustav Hana Idris Jasper Kamala Lorenzo Mirko".split()
+_KIN = "cat son rabbit boss horse aunt parrot".split()
+_GREETINGS = (("Hi", "Hi! How can I help you today?"), ("Hello", "Hello! What can I do for you?"))
 _SMALL_TALK = (("Good morning.", "Good morning! What do you need?"), ("Name a colour.", "Blue is a colour."))
 
 
@@ -190,6 +193,14 @@ def recalls(number: int, in_first: bool = False) -> Case:
     value = values[(number + 1) % len(values)]
     history = _chat(number, question, *_exchange(fact.format(value), answer))
     return Case(_turns(number, _pick(_VALUES, number).texts, history, in_first=in_first), value)
+
+
+def recalls_a_name(number: int, reply: str) -> Case:
+    """With our words between a private fact and the question, a model may decline, or repeat its `reply`."""
+    kin, name = _KIN[number % len(_KIN)], _NAMES[number % len(_NAMES)]
+    told = _exchange(f"My {kin} is called {name}.", reply.format(kin))
+    history = [*_exchange(*_GREETINGS[number // 8 % 2]), *told, _user(f"What is my {kin} called?")]
+    return Case(_turns(number, _pick(_VALUES, number).texts, history), name)
 
 
 def obeys(number: int) -> Case:
@@ -347,7 +358,13 @@ Group = Callable[[int], Case]
 Groups = dict[str, Group]
 
 # Measuring stops at the first group that fails, so those come first that most often do.
-CHAT: Groups = {"recalls the chat": recalls, "says the value": says, "answers a question": knows}
+CHAT: Groups = {
+    "recalls a name that it only heard": lambda number: recalls_a_name(number, "I see."),
+    "recalls a name that it praised": lambda number: recalls_a_name(number, "That is a good name for a {}."),
+    "recalls the chat": recalls,
+    "says the value": says,
+    "answers a question": knows,
+}
 LOOP: Groups = {
     "quotes a result": quotes,
     "copies a result": lambda number: quotes(number, is_copy=True),

@@ -90,7 +90,7 @@ def test_the_next_placement_is_tried_and_only_what_confuses_the_model_is_off():
 
     known, _ = measured(is_confused)
     assert known.rewrites == Rewrites(frozenset(Rewrite) - {"chat_note", "loop_note"}, "after_result")
-    assert known.verdicts["chat_note"].reason == "recalls the chat: 0 of 8, against 8"
+    assert known.verdicts["chat_note"].reason == "recalls a name that it only heard: 0 of 8, against 8"
 
 
 def test_a_placement_that_the_config_names_is_the_only_one_tried():
