@@ -442,27 +442,30 @@ def test_the_inspector_marks_the_models_summary_and_the_wait_for_it(summarised, 
 
 
 @pytest.mark.skipif(not os.environ.get("MEASURE"), reason="a real verdict takes minutes; set MEASURE=1")
-def test_at_the_defaults_a_chat_with_a_clock_comes_to_keep_its_history_cached(client):
-    """The first verdict is the one that it needs. The requests meanwhile are all that is counted."""
+def test_floating_costs_this_model_answers_so_a_clock_floats_only_if_it_is_declared(client):
+    """That is the first verdict. The requests meanwhile are all that is counted."""
     prompts, tokens = gauge(client, "vllm:prompt_tokens_total"), 0
     while "chat_floating" not in (
         verdicts := client.get("/v1/warmline/overview").json()["rewrites"]["verdicts"]
     ):
         tokens += send(client, "chat", body("chat", "Hi", tokens=1)).prompt
         time.sleep(60)
-    assert verdicts["chat_floating"]["on"], verdicts
+    floating = verdicts["chat_floating"]
+    assert not floating["on"] and floating["right_with"] < floating["right_without"], verdicts
     assert gauge(client, "vllm:prompt_tokens_total") == prompts + tokens
 
-    history, replies = [{"role": "user", "content": "Read this list. " + "apple, pear, plum, " * 80}], []
-    for minute in range(4):
-        system = {"role": "system", "content": f"Be brief.\nCurrent time: 10:2{minute}"}
-        replies.append(
-            send(client, "chat", {"messages": [system, *history], "max_tokens": 24, "temperature": 0})
-        )
-        history += [
-            {"role": "assistant", "content": replies[-1].text},
-            {"role": "user", "content": "What time is it?"},
-        ]
-    assert (
-        all(one.cached >= kept(replies[0].prompt) - 32 for one in replies[2:]) and "10:23" in replies[-1].text
-    )
+    def chat(**more):
+        history = [{"role": "user", "content": "Read this list. " + "apple, pear, plum, " * 80}]
+        for minute in range(4):
+            system = {"role": "system", "content": f"Be brief.\nCurrent time: 10:2{minute}"}
+            made = {"messages": [system, *history], "max_tokens": 24, "temperature": 0}
+            yield (reply := send(client, "chat", made | more))
+            history += [
+                {"role": "assistant", "content": reply.text},
+                {"role": "user", "content": "What time is it?"},
+            ]
+
+    plain = [*chat()]
+    assert all(one.cached <= 32 for one in plain) and "10:23" in plain[-1].text
+    first, *later = chat(warmline={"volatile": ["^Current time:"]})
+    assert all(one.cached >= kept(first.prompt) - 32 for one in later[1:])
